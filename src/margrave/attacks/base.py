@@ -1,0 +1,34 @@
+"""What an attack is."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Generator, Tensor, nn
+
+from margrave.core.registry import Registry
+from margrave.core.threat import Threat
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """One point per input, in the inputs' order, and the steps that each took. Not a verdict."""
+
+    points: Tensor
+    steps: Tensor
+
+
+class Attack(Protocol):
+    """Searches the threat's set around each input. ``generator`` is on the CPU."""
+
+    def __call__(
+        self,
+        model: nn.Module,
+        inputs: Tensor,
+        labels: Tensor,
+        threat: Threat,
+        *,
+        generator: Generator,
+    ) -> Candidates: ...
+
+
+ATTACKS: Registry[Attack] = Registry("attack", "margrave.attacks")

@@ -1,0 +1,1 @@
+"""The audit: attacks in a cascade, verdicts and masking checks."""

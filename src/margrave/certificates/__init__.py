@@ -1,0 +1,1 @@
+"""Proved radii and their record."""

@@ -1,0 +1,36 @@
+"""The errors that margrave raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MargraveError(Exception):
+    """Base of all our errors. The message names the cause and, where it can, a way forward."""
+
+
+class InputError(MargraveError, ValueError):
+    """An argument, recipe or file that cannot be used."""
+
+
+class UnboundedError(MargraveError):
+    """The refusal to bound a model."""
+
+
+class SoundnessError(MargraveError):
+    """An attack changed an answer inside its certified radius."""
+
+
+class TrainingError(MargraveError):
+    """Training cannot go on. The last checkpoint is intact."""
+
+
+class MargraveWarning(UserWarning):
+    """A setting or result that is allowed but probably not what was meant."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """Return the error for a name that is not among ``known``, with the nearest spelling."""
+    choices = sorted(known)
+    near = get_close_matches(name, choices, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    return InputError(f"Unknown {kind} {name!r}.{hint} Choices: {', '.join(choices) or 'none'}.")

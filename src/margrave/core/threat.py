@@ -1,0 +1,137 @@
+"""What an attacker may do to an input."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from margrave.core.errors import InputError, unknown
+
+Norm = Literal["l2", "linf"]
+Effort = Literal["quick", "default", "complete"]
+
+
+def check_effort(effort: str) -> None:
+    if effort not in ("quick", "default", "complete"):
+        raise unknown("effort", effort, ("quick", "default", "complete"))
+
+
+def per_example(values: Tensor, like: Tensor) -> Tensor:
+    """Shape one value per example so that it broadcasts over the batch ``like``."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+@dataclass(frozen=True)
+class Threat:
+    """Any change δ with ``‖δ / scale‖ ≤ radius`` that keeps the input inside ``box``.
+
+    ``box`` is ``(low, high)``, or None for no limits. Its ends and ``scale`` are numbers, or
+    arrays that broadcast over one input.
+    """
+
+    norm: Norm
+    radius: float
+    _: KW_ONLY
+    box: tuple[Any, Any] | None = (0.0, 1.0)
+    scale: Any = None
+
+    def __post_init__(self) -> None:
+        if self.norm not in ("l2", "linf"):
+            raise unknown("norm", str(self.norm), ("l2", "linf"))
+        radius = _plain(self.radius, "radius")
+        if not isinstance(radius, float) or not 0 <= radius < math.inf:
+            raise InputError(f"The radius must be a finite number, 0 or more, not {self.radius}.")
+        object.__setattr__(self, "radius", radius)
+        if self.box is not None:
+            object.__setattr__(self, "box", _checked_box(self.box))
+        if self.scale is not None:
+            object.__setattr__(self, "scale", _plain(self.scale, "scale="))
+            scale = _exact(self.scale)
+            if not (scale.isfinite() & (scale > 0)).all():
+                raise InputError("Every entry of scale= must be finite and above 0.")
+
+    def __str__(self) -> str:
+        return f"{self.norm} {self.radius:.4g}"
+
+    def at(self, radius: float) -> "Threat":
+        """Return the same threat with another radius."""
+        return replace(self, radius=radius)
+
+    def limits(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the ends of the box in the type and device of ``like``; infinite if none."""
+        low, high = self.box or (-math.inf, math.inf)
+        return like.new_tensor(low), like.new_tensor(high)
+
+    def units(self, like: Tensor) -> Tensor:
+        """Return the change in each feature that counts as 1."""
+        return like.new_tensor(1.0 if self.scale is None else self.scale)
+
+    def size(self, changes: Tensor) -> Tensor:
+        """Measure a batch of changes, one number per example."""
+        flat = (changes / self.units(changes)).reshape(len(changes), math.prod(changes.shape[1:]))
+        return torch.linalg.vector_norm(flat, 2 if self.norm == "l2" else math.inf, dim=1)
+
+    def check(self, inputs: Tensor) -> None:
+        """Refuse a batch that is not finite or that the box or scale does not fit."""
+        if not inputs.isfinite().all():
+            raise InputError("The inputs hold NaN or infinite values.")
+        shape = inputs.shape[1:]
+        low, high = self.limits(inputs)
+        for name, values in (("box=", low), ("box=", high), ("scale=", self.units(inputs))):
+            sides = zip(reversed(values.shape), reversed(shape), strict=False)
+            if values.ndim > len(shape) or any(ours not in (1, theirs) for ours, theirs in sides):
+                raise InputError(
+                    f"{name} has shape {tuple(values.shape)}, "
+                    f"which does not fit inputs of shape {tuple(shape)}."
+                )
+        if ((inputs < low) | (inputs > high)).any():
+            raise InputError(
+                f"Inputs range from {inputs.min():.4g} to {inputs.max():.4g} and leave the "
+                "threat's box. Give their true range as box=(low, high), or box=None for no limits."
+            )
+
+    def record(self) -> dict[str, Any]:
+        """Return the threat as JSON values. An open end of the box is "inf" or "-inf"."""
+        box = self.box and [_listed(end) for end in self.box]
+        return {"norm": self.norm, "radius": self.radius, "box": box, "scale": _listed(self.scale)}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Threat":
+        return cls(record["norm"], record["radius"], box=record["box"], scale=record["scale"])
+
+
+def _exact(values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def _plain(values: Any, name: str) -> Any:
+    """Copy a number or array into floats and nested tuples, which compare and hash."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if isinstance(values, list | tuple):
+        return tuple(_plain(value, name) for value in values)
+    try:
+        return float(values)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must hold numbers, not {values!r}.") from None
+
+
+def _listed(values: Any) -> Any:
+    if isinstance(values, tuple):
+        return [_listed(value) for value in values]
+    return values if values is None or math.isfinite(values) else str(values)
+
+
+def _checked_box(box: Any) -> tuple[Any, Any]:
+    ends = _plain(box, "box=")
+    try:
+        low, high = ends
+        ordered = bool((_exact(low) <= _exact(high)).all())
+    except (TypeError, ValueError, RuntimeError):
+        ordered = False
+    if not ordered:
+        raise InputError(f"box= must be (low, high) with low ≤ high, or None; got {box!r}.")
+    return low, high

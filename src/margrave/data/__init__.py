@@ -1,0 +1,1 @@
+"""Readers for users' data, and the splits that they give."""

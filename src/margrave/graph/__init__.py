@@ -1,0 +1,1 @@
+"""A model as a small frozen graph that owns its weights."""

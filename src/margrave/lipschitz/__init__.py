@@ -1,0 +1,1 @@
+"""Proved Lipschitz bounds and, apart from them, estimates for training."""

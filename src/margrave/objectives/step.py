@@ -1,0 +1,101 @@
+"""One training batch, as the terms of an objective see it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
+
+from torch import Generator, Tensor, nn
+
+from margrave.attacks.base import Attack
+from margrave.core.caching import constant_weights
+from margrave.core.errors import InputError
+from margrave.core.judging import evaluation_mode, logits_of
+from margrave.core.registry import Registry
+from margrave.core.threat import Threat
+from margrave.lipschitz.estimates import Estimate
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far training is. ``epoch`` and ``step`` count from 0 over the whole run."""
+
+    epoch: int = 0
+    epochs: int = 1
+    step: int = 0
+    steps: int = 1
+    # False for the later batches of one accumulated optimizer step.
+    first_batch: bool = True
+
+    @property
+    def fraction(self) -> float:
+        return self.step / self.steps
+
+
+@dataclass
+class Step:
+    """A batch, and what terms share about it. Each shared value is computed on first use, once.
+
+    ``threat`` has the training radius of the moment. ``targets`` is what a loss should fit: the
+    labels, or class probabilities after mixup, where ``labels`` is the dominant class.
+    """
+
+    model: nn.Module
+    inputs: Tensor
+    labels: Tensor
+    threat: Threat
+    progress: Progress = field(default_factory=Progress)
+    generator: Generator = field(default_factory=Generator)
+    adversary: Attack | None = None
+    estimator: Callable[[], Estimate] | None = None
+    mixed_targets: Tensor | None = None
+    logs: dict[str, Tensor | float] = field(default_factory=dict)
+
+    @property
+    def targets(self) -> Tensor:
+        return self.labels if self.mixed_targets is None else self.mixed_targets
+
+    @cached_property
+    def logits(self) -> Tensor:
+        return logits_of(self.model, self.inputs)
+
+    @cached_property
+    def adversarial_inputs(self) -> Tensor:
+        if self.adversary is None:
+            raise InputError("A term needs adversarial inputs, but the objective has no adversary.")
+        with evaluation_mode(self.model), constant_weights():
+            found = self.adversary(
+                self.model, self.inputs, self.labels, self.threat, generator=self.generator
+            )
+        self.log("attack_steps", found.steps.float().mean())
+        if describe := getattr(self.adversary, "describe", None):
+            self.logs.update(describe(found))
+        return found.points.detach()
+
+    @cached_property
+    def adversarial_logits(self) -> Tensor:
+        return logits_of(self.model, self.adversarial_inputs)
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """Differentiable estimates of the margins' slopes, per unit of the threat's radius."""
+        if self.estimator is None:
+            raise InputError("A term needs a Lipschitz estimate; call it through an Objective.")
+        return self.estimator()
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Record a number, which the run's metrics give as a mean over the epoch."""
+        self.logs[name] = value.detach() if isinstance(value, Tensor) else value
+
+
+class Term(Protocol):
+    """One summand of the loss: a mean over the batch.
+
+    A term may also offer ``prepare(model, input_shape)``, called once before training, and
+    ``state_dict`` with ``load_state_dict`` for what checkpoints must keep.
+    """
+
+    def __call__(self, step: Step) -> Tensor: ...
+
+
+TERMS: Registry[Term] = Registry("term", "margrave.objectives")

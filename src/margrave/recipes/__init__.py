@@ -1,0 +1,1 @@
+"""Recipes: their schema, the bundled ones, and the objects that they describe."""

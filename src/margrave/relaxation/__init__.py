@@ -1,0 +1,1 @@
+"""Local bounds on a frozen graph."""
