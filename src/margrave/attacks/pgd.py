@@ -1,0 +1,222 @@
+"""Projected gradient descent, its early stop, and its one-step forms."""
+
+import warnings
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Literal, get_args
+
+import torch
+from torch import Generator, Tensor, nn
+
+from margrave.attacks.base import ATTACKS, Candidates, attacking, check_choice, check_count
+from margrave.attacks.losses import LOSSES, cross_entropy, divergence_from, guided
+from margrave.attacks.oracle import Oracle
+from margrave.attacks.pursuit import Pursuit, ascend
+from margrave.attacks.region import Region, unit_length
+from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.threat import Threat, per_example
+
+Start = Literal["uniform", "gaussian", "corner", "none"]
+GAUSSIAN_START = 0.001
+
+
+def start_points(region: Region, start: Start, generator: Generator) -> Tensor:
+    if start == "none":
+        return region.centres
+    if start == "gaussian":
+        return region.at(GAUSSIAN_START * region.noise(generator))
+    if start == "corner":
+        return region.corner(region.noise(generator))
+    if region.norm == "linf":
+        return region.at(region.radii * region.noise(generator, uniform=True))
+    directions = unit_length(region.noise(generator))
+    shares = torch.rand(len(directions), generator=generator).to(directions)
+    return region.at(region.radii * per_example(shares, directions) * directions)
+
+
+class EarlyStop(Pursuit):
+    """Freezes an example at its misclassified point number ``allowance + 1``."""
+
+    def __init__(self, oracle: Oracle, region: Region, labels: Tensor, allowance: int) -> None:
+        super().__init__(oracle, region, labels)
+        self.allowance = torch.full_like(self.rows, allowance)
+
+    def observe(self, points: Tensor, logits: Tensor) -> Tensor:
+        self.allowance[self.rows] -= (logits.argmax(1) != self.labels).long()
+        frozen = self.allowance[self.rows] < 0
+        self.points[self.rows[frozen]] = points[frozen]
+        return frozen
+
+
+@ATTACKS.register("pgd")
+@dataclass(kw_only=True)
+class PGD:
+    """Projected gradient steps (Madry et al., 2018); the last point is returned.
+
+    ``step_size`` is a share of the radius, 2.5 / ``steps`` by default. ``start`` defaults to
+    "gaussian" for the loss "kl" and to "uniform" otherwise. ``noise`` is the deviation of the
+    Gaussian noise that joins each step.
+
+    ``stop_after`` is the τ of friendly adversarial training (Zhang et al., 2020): the further
+    steps that an example takes from misclassified points. It is a number, or pairs of (fraction
+    of the run, τ from then on). Such points are weak on purpose: never measure accuracy on them.
+    """
+
+    steps: int = 10
+    step_size: float | None = None
+    loss: Literal["ce", "kl", "margin", "dlr"] = "ce"
+    start: Start | None = None
+    noise: float = 0.0
+    stop_after: int | Sequence[tuple[float, int]] | None = None
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps)
+        check_choice("attack loss", self.loss, [*LOSSES, "kl"])
+        if self.start is not None:
+            check_choice("start", self.start, get_args(Start))
+        if (self.loss, self.start) == ("kl", "none"):
+            raise InputError('The loss "kl" has no gradient at the input; use start="gaussian".')
+        if not self.noise >= 0:
+            raise InputError(f"noise must be 0 or more, not {self.noise}.")
+        if self.step_size is not None and not self.step_size > 0:
+            raise InputError(f"step_size must be above 0, not {self.step_size}.")
+        if self.step_size is not None and 0 < self.steps * self.step_size < 1 - 1e-9:
+            warnings.warn(
+                f"{self.steps} steps of {self.step_size:g} times the radius cannot reach the edge "
+                "of the ball. step_size is a share of the radius, not a distance.",
+                MargraveWarning,
+                stacklevel=3,
+            )
+        self._check_stop_after()
+
+    def at(self, fraction: float) -> "PGD":
+        """Return the attack with the τ that holds at this fraction of the run."""
+        fixed = copy(self)
+        fixed.stop_after = self._tau(fraction)
+        return fixed
+
+    def describe(self, candidates: Candidates) -> dict[str, float]:
+        tau = self._tau(0.0)
+        if tau is None:
+            return {}
+        return {"tau": tau, "stopped_early": float((candidates.steps < self.steps).float().mean())}
+
+    def __call__(
+        self,
+        model: nn.Module,
+        inputs: Tensor,
+        labels: Tensor,
+        threat: Threat,
+        *,
+        generator: Generator,
+    ) -> Candidates:
+        def noise(region: Region) -> Tensor:
+            return region.raw(self.noise * region.noise(generator))
+
+        with attacking(model):
+            oracle, region, tau = Oracle(model), Region(inputs, threat), self._tau(0.0)
+            if tau is None:
+                pursuit = Pursuit(oracle, region, labels)
+            else:
+                pursuit = EarlyStop(oracle, region, labels, tau)
+            kl = self.loss == "kl"
+            loss = divergence_from(oracle.logits(inputs)) if kl else LOSSES[self.loss]
+            points = start_points(
+                region, self.start or ("gaussian" if kl else "uniform"), generator
+            )
+            schedule = [(loss, self.step_size or 2.5 / self.steps) for _ in range(self.steps)]
+            return ascend(pursuit, points, schedule, noise=noise if self.noise else None)
+
+    def _tau(self, fraction: float) -> int | None:
+        if not isinstance(self.stop_after, Sequence):
+            return self.stop_after
+        return [tau for begin, tau in self.stop_after if begin <= fraction + 1e-12][-1]
+
+    def _check_stop_after(self) -> None:
+        if not isinstance(self.stop_after, Sequence):
+            if self.stop_after is not None:
+                check_count("stop_after", self.stop_after)
+            return
+        pairs = all(isinstance(each, Sequence) and len(each) == 2 for each in self.stop_after)
+        begins = [begin for begin, _ in self.stop_after] if pairs else []
+        if (
+            not begins
+            or begins[0] != 0
+            or begins[-1] > 1
+            or any(a >= b for a, b in pairwise(begins))
+        ):
+            raise InputError(
+                "A stop_after schedule lists (fraction of the run, steps) pairs whose fractions "
+                "start at 0 and rise to at most 1, such as [(0, 0), (0.5, 1)]; "
+                f"got {self.stop_after}."
+            )
+        for _, tau in self.stop_after:
+            check_count("stop_after", tau)
+
+
+@ATTACKS.register("fgsm")
+@dataclass(kw_only=True)
+class FGSM:
+    """One full-size step on cross-entropy from the input itself (Goodfellow et al., 2015)."""
+
+    def __call__(
+        self,
+        model: nn.Module,
+        inputs: Tensor,
+        labels: Tensor,
+        threat: Threat,
+        *,
+        generator: Generator,
+    ) -> Candidates:
+        attack = PGD(steps=1, step_size=1.0, start="none")
+        return attack(model, inputs, labels, threat, generator=generator)
+
+
+@ATTACKS.register("guided")
+@dataclass(kw_only=True)
+class Guided:
+    """The one-step attack of guided adversarial training (Sriramanan et al., 2020).
+
+    From a random corner at ``start_size`` times the radius, it takes a full-size step on
+    cross-entropy. Every second call adds ``weight`` times ‖p(x') - p(x)‖² to that loss.
+    """
+
+    weight: float = 10.0
+    start_size: float = 0.5
+    _calls: int = field(default=0, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not (self.weight >= 0 and 0 <= self.start_size <= 1):
+            raise InputError(
+                "weight must be 0 or more and start_size from 0 to 1; "
+                f"got {self.weight} and {self.start_size}."
+            )
+
+    def __call__(
+        self,
+        model: nn.Module,
+        inputs: Tensor,
+        labels: Tensor,
+        threat: Threat,
+        *,
+        generator: Generator,
+    ) -> Candidates:
+        with attacking(model):
+            oracle, plain = Oracle(model), self._calls % 2 == 0
+            self._calls += 1
+            loss = (
+                cross_entropy
+                if plain
+                else guided(cross_entropy, oracle.logits(inputs), self.weight)
+            )
+            inner = Region(inputs, threat.at(self.start_size * threat.radius))
+            pursuit = Pursuit(oracle, Region(inputs, threat), labels)
+            return ascend(pursuit, start_points(inner, "corner", generator), [(loss, 1.0)])
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"calls": torch.tensor(self._calls)}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._calls = int(state["calls"])
