@@ -1,0 +1,1 @@
+"""Layers whose weight is a product of thin factors."""

@@ -1,0 +1,83 @@
+"""LeNet-5 and VGG-16, as the CondLR paper trains them."""
+
+from collections import OrderedDict
+
+from torch import nn
+
+from margrave.core.errors import InputError
+from margrave.layers.standardise import Standardise
+from margrave.models.registry import architecture
+
+VGG_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))
+
+
+def image_shape(name: str, input_shape: tuple[int, ...], least: int = 1) -> tuple[int, int, int]:
+    if len(input_shape) != 3 or min(input_shape[1:]) < least:
+        raise InputError(
+            f"{name} takes images (channels, height, width) with sides of at least {least}, "
+            f"not inputs of shape {input_shape}."
+        )
+    channels, height, width = input_shape
+    return channels, height, width
+
+
+@architecture("lenet5")
+def lenet5(input_shape: tuple[int, ...], classes: int) -> nn.Module:
+    """Two 5 × 5 convolutions of 20 and 50 channels, each pooled, and 500 dense units.
+
+    Images with a side below 16 are padded, so that something is left after both convolutions.
+    """
+    channels, height, width = image_shape("lenet5", input_shape, least=4)
+    padding = 2 if min(height, width) < 16 else 0
+    for _ in range(2):
+        height, width = ((side + 2 * padding - 4) // 2 for side in (height, width))
+    # Pooling commutes with the activation, which then has a quarter of the work.
+    return nn.Sequential(
+        OrderedDict(
+            conv1=nn.Conv2d(channels, 20, 5, padding=padding),
+            pool1=nn.MaxPool2d(2),
+            act1=nn.LeakyReLU(),
+            conv2=nn.Conv2d(20, 50, 5, padding=padding),
+            pool2=nn.MaxPool2d(2),
+            act2=nn.LeakyReLU(),
+            flatten=nn.Flatten(),
+            dense=nn.Linear(50 * height * width, 500),
+            act3=nn.LeakyReLU(),
+            head=nn.Linear(500, classes),
+        )
+    )
+
+
+@architecture("vgg16")
+def vgg16(
+    input_shape: tuple[int, ...],
+    classes: int,
+    *,
+    mean: float | list[float] = 0.0,
+    std: float | list[float] = 1.0,
+) -> nn.Module:
+    """Thirteen convolutions with batch normalisation, and three dense layers.
+
+    Each of the five stages ends by halving the image, unless a side is down to one pixel.
+    """
+    channels, height, width = image_shape("vgg16", input_shape)
+    layers: OrderedDict[str, nn.Module] = OrderedDict(standardise=Standardise(mean, std))
+    for stage, (filters, depth) in enumerate(VGG_STAGES, 1):
+        for index in range(1, depth + 1):
+            layers[f"conv{stage}_{index}"] = nn.Conv2d(channels, filters, 3, padding=1, bias=False)
+            layers[f"norm{stage}_{index}"] = nn.BatchNorm2d(filters)
+            layers[f"act{stage}_{index}"] = nn.LeakyReLU()
+            channels = filters
+        if min(height, width) > 1:
+            layers[f"pool{stage}"] = nn.MaxPool2d(2)
+            height, width = height // 2, width // 2
+    layers.update(
+        flatten=nn.Flatten(),
+        dense1=nn.Linear(channels * height * width, 512),
+        act6=nn.LeakyReLU(),
+        dense2=nn.Linear(512, 512),
+        act7=nn.LeakyReLU(),
+        dropout=nn.Dropout(0.2),
+        head=nn.Linear(512, classes),
+    )
+    return nn.Sequential(layers)

@@ -1,0 +1,95 @@
+"""CondLR: Savostianova, Zangrando, Ceruti and Tudisco, NeurIPS 2023, arXiv:2306.01485."""
+
+import torch
+from torch import Tensor, nn
+
+from margrave.core.errors import InputError, TrainingError
+from margrave.layers.low_rank.band import Centre, check_band, project_to_band
+from margrave.layers.low_rank.modules import LowRank
+from margrave.optim.registry import OPTIMIZERS
+from margrave.optim.unconstrained import Group, UnconstrainedSGD, orthonormalise, precise
+
+# Before its first projection S may be singular. Directions this much weaker do not move U or V.
+NEGLIGIBLE = 1e-3
+
+
+@OPTIMIZERS.register("condlr")
+class CondLR(UnconstrainedSGD):
+    """Train ``W = U S Vᵀ`` with orthonormal U and V and ``cond(S) ≤ 1 + tolerance``.
+
+    With momentum buffers B, those of U and V kept orthogonal to their factors::
+
+        U ← qf(U − η B_U (S Sᵀ)⁻¹),   V ← qf(V − η B_V (Sᵀ S)⁻¹),   S ← band(S − η B_S)
+
+    The band is centred on the ``"rms"`` or ``"mean"`` of the singular values, or on a number.
+    Weight decay acts on S. Parameters outside low-rank layers get momentum SGD.
+
+    >>> model = to_low_rank(lenet5((1, 28, 28), 10), compression=0.8)
+    >>> optimizer = CondLR(model, lr=0.1, tolerance=0.1)
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        lr: float = 0.1,
+        momentum: float = 0.3,
+        weight_decay: float = 0.0,
+        tolerance: float = 0.1,
+        centre: Centre = "rms",
+    ) -> None:
+        check_band(tolerance, centre)
+        super().__init__(model, lr=lr, momentum=momentum, weight_decay=weight_decay)
+        self.param_groups[0].update(tolerance=tolerance, centre=centre)
+
+    def _claim(self, model: nn.Module) -> tuple[list[Tensor], Group]:
+        names, factors = factors_of(model, "usv", "CondLR")
+        return factors, {"layers": names}
+
+    def _constrain(self, group: Group) -> None:
+        for index, name in enumerate(group["layers"]):
+            factors = group["params"][3 * index : 3 * index + 3]
+            if all(each.grad is None for each in factors):
+                continue
+            try:
+                self._step_layer(*factors, group=group)  # type: ignore[misc]
+            except (torch.linalg.LinAlgError, InputError) as error:
+                raise TrainingError(
+                    f"CondLR cannot go on: the factor S of layer {name!r} is zero or not finite. "
+                    "Lower the learning rate or, if the layer starts at zero, name it in "
+                    "to_low_rank's skip."
+                ) from error
+
+    def _step_layer(self, u: Tensor, s: Tensor, v: Tensor, *, group: Group) -> None:
+        if self.state[s]:
+            inverse = torch.linalg.inv(precise(s))
+        else:
+            inverse = torch.linalg.pinv(precise(s), rtol=NEGLIGIBLE)
+        self._retract(u, inverse.T @ inverse, group)
+        self._retract(v, inverse @ inverse.T, group)
+        self._descend([s], group)
+        s.copy_(project_to_band(precise(s), group["tolerance"], group["centre"]))
+
+    def _retract(self, factor: Tensor, inverse_gram: Tensor, group: Group) -> None:
+        # A square factor spans everything already; S supplies its rotation.
+        if factor.grad is None or len(factor) == factor.shape[1]:
+            return
+        buffer = self._gather(factor, factor.grad, group)
+        buffer.addmm_(factor, factor.T @ buffer, alpha=-1)
+        moved = torch.addmm(precise(factor), precise(buffer), inverse_gram, alpha=-group["lr"])
+        factor.copy_(orthonormalise(moved))
+
+
+def factors_of(model: nn.Module, form: str, owner: str) -> tuple[list[str], list[Tensor]]:
+    """Return the names of the layers of one form, and U, S and V of each in turn."""
+    layers = {
+        name: each
+        for name, each in model.named_modules()
+        if isinstance(each, LowRank) and each.form == form
+    }
+    if not layers:
+        raise InputError(
+            f"{owner} needs low-rank layers of the form {form!r}, and the model has none. Call "
+            f"to_low_rank(model, form={form!r}) first, or give the recipe a [model.low_rank] table."
+        )
+    return list(layers), [each.get_parameter(key) for each in layers.values() for key in "USV"]
