@@ -1,0 +1,188 @@
+"""The norms of all the linear paths between a network's nonlinear maps, by power iteration.
+
+Write each nonlinear map as c·u + ψ(u), with ψ r-Lipschitz. If A_jk is the linear map from the
+output of ψ_j to the input of map k, the constants m of these inputs obey
+
+    m_k = Σ_j ‖A_jk‖ · r_j · m_j
+
+which is LipLT (Fazlyab et al. 2023, arXiv 2310.00116) on any acyclic network. With every c = 0 it
+is the naive product.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from margrave.core.threat import per_example
+from margrave.lipschitz.estimates.nodes import Linear, Node, Nonlinear
+from margrave.lipschitz.estimates.recording import Weights
+
+Path = tuple[Nonlinear, Nonlinear]
+Vectors = dict[Nonlinear, Tensor]
+
+
+class Products:
+    """The paths of one network. Each has a vector; those that cross a layer form one batch."""
+
+    def __init__(self, nodes: list[Node], transformed: bool) -> None:
+        self.nodes = nodes
+        self.transformed = transformed
+        # For each node, the maps that reach it, and whether they do so by an isometry.
+        reach: dict[Node, dict[Nonlinear, bool]] = {}
+        for node in nodes:
+            isometry = isinstance(node, Linear) and node.isometry
+            reach[node] = {
+                source: keeps and isometry
+                for parent in self._passed(node)
+                for source, keeps in reach[parent].items()
+            }
+            if isinstance(node, Nonlinear):
+                reach[node][node] = True
+        self._sources = {
+            node: {source: keeps for each in node.inputs for source, keeps in reach[each].items()}
+            for node in nodes
+            if isinstance(node, Nonlinear)
+        }
+        # For each node, the paths that run through its output, one a row.
+        ahead: dict[Node, dict[Nonlinear, None]] = {node: {} for node in nodes}
+        for node in reversed(nodes):
+            for parent in self._passed(node):
+                ahead[parent] |= ahead[node]
+            if isinstance(node, Nonlinear) and node.inputs:
+                ahead[node.inputs[0]][node] = None
+        self._rows: dict[Node, list[Path]] = {
+            node: [(j, k) for j in reach[node] for k in ahead[node] if not self._sources[k][j]]
+            for node in nodes
+        }
+        self._ending = {
+            k: [(j, k) for j, keeps in sources.items() if not keeps]
+            for k, sources in self._sources.items()
+        }
+        self._starting = {
+            j: [path for path in self._rows[j] if path[0] is j] for j in self._sources
+        }
+        self._arriving = {
+            node: [path for path in rows if path[0] is not node]
+            for node, rows in self._rows.items()
+        }
+        self._indices: dict[tuple[Node, int, torch.device], tuple[Tensor, bool]] = {}
+
+    def _passed(self, node: Node) -> tuple[Node, ...]:
+        """Return the inputs that linear paths cross the node from."""
+        cuts = isinstance(node, Nonlinear) and not (self.transformed and node.elementwise)
+        return () if cuts else node.inputs
+
+    def random_vectors(self) -> Vectors:
+        """Draw unit vectors on the CPU, the same ones in every process."""
+        generator = torch.Generator().manual_seed(0)
+        return {
+            node: _unit(torch.randn(len(paths), *node.shape, generator=generator))
+            for node, paths in self._starting.items()
+            if paths
+        }
+
+    def power_step(self, weights: Weights, vectors: Vectors, noise: Vectors) -> Vectors:
+        """Replace each v by AᵀAv, at unit length.
+
+        A trace of ``noise`` keeps every direction alive, so that a vector can follow when another
+        singular value takes the lead, and survives a layer that is zero for a while.
+        """
+        leaves = {node: each.detach().requires_grad_() for node, each in vectors.items()}
+        with torch.enable_grad():
+            images = list(self._images(weights, leaves).values())
+        pulled = torch.autograd.grad(
+            images, list(leaves.values()), [_unit(each.detach()) for each in images]
+        )
+        return {
+            node: _unit(_unit(each) + torch.finfo(each.dtype).eps ** 0.5 * noise[node])
+            for node, each in zip(leaves, pulled, strict=True)
+        }
+
+    def constants(self, weights: Weights, vectors: Vectors, one: Tensor) -> dict[Nonlinear, Tensor]:
+        """Return m for each nonlinear map. The vectors are constants for the gradient."""
+        images = self._images(weights, vectors)
+        constants: dict[Nonlinear, Tensor] = {}
+        rests: dict[Nonlinear, Tensor] = {}
+        for node, sources in self._sources.items():
+            terms = [rests[j] for j, keeps in sources.items() if keeps]
+            if node in images:
+                norms = images[node].reshape(len(images[node]), -1).norm(dim=1)
+                terms.append(norms @ torch.stack([rests[j] for j, _ in self._ending[node]]))
+            constants[node] = sum(terms[1:], terms[0]) if terms else one
+            rests[node] = constants[node] * node.split(weights, self.transformed)[1]
+        return constants
+
+    def logit_rows(self, weights: Weights, one: Tensor) -> dict[Nonlinear, Tensor]:
+        """Return the matrix, one row a class, of the path from each map's rest ψ to the logits."""
+        output = self.nodes[-1]
+        needed = {output}
+        for node in reversed(self.nodes):
+            if node in needed:
+                needed.update(self._passed(node))
+        (classes,) = output.shape
+        values: dict[Node, Tensor] = {}
+        leaves: Vectors = {}
+        with torch.enable_grad():
+            for node in filter(needed.__contains__, self.nodes):
+                given = [values[parent] for parent in self._passed(node)]
+                if isinstance(node, Linear):
+                    values[node] = node.apply(weights, *given)
+                    continue
+                leaves[node] = one.new_zeros(classes, *node.shape, requires_grad=True)
+                centre, _ = node.split(weights, self.transformed)
+                values[node] = sum((centre * each for each in given), leaves[node])
+        rows = torch.autograd.grad(
+            values[output],
+            list(leaves.values()),
+            torch.diag(one.expand(classes)),
+            create_graph=torch.is_grad_enabled(),
+        )
+        return {node: each.reshape(classes, -1) for node, each in zip(leaves, rows, strict=True)}
+
+    def _images(self, weights: Weights, vectors: Vectors) -> Vectors:
+        """Return Av for every path, by the map at which the path ends."""
+        batches: dict[Node, Tensor] = {}
+        images: Vectors = {}
+        for node in self.nodes:
+            parts = []
+            if paths := self._arriving[node]:
+                like = next(iter(vectors.values()))
+                given = [self._pick(batches, each, paths, like) for each in node.inputs]
+                if isinstance(node, Linear):
+                    parts.append(node.apply(weights, *given))
+                else:
+                    parts.append(node.split(weights, self.transformed)[0] * given[0])
+            if isinstance(node, Nonlinear):
+                if paths := self._ending[node]:
+                    like = batches[node.inputs[0]]
+                    images[node] = self._pick(batches, node.inputs[0], paths, like)
+                if node in vectors:
+                    parts.append(vectors[node])
+            if parts:
+                batches[node] = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return images
+
+    def _pick(
+        self, batches: Mapping[Node, Tensor], node: Node, paths: list[Path], like: Tensor
+    ) -> Tensor:
+        """Take the rows for ``paths`` from a node's batch; zeros where a path does not cross it."""
+        if node not in batches:
+            return like.new_zeros(len(paths), *node.shape)
+        batch, rows = batches[node], self._rows[node]
+        if paths == rows:
+            return batch
+        key = (node, id(paths), batch.device)
+        if key not in self._indices:
+            places = {path: place for place, path in enumerate(rows)}
+            index = [places.get(path, len(rows)) for path in paths]
+            self._indices[key] = torch.tensor(index, device=batch.device), len(rows) in index
+        indices, has_gaps = self._indices[key]
+        if has_gaps:
+            batch = torch.cat([batch, torch.zeros_like(batch[:1])])
+        return batch.index_select(0, indices)
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    lengths = vectors.reshape(len(vectors), -1).norm(dim=1)
+    return vectors / per_example(lengths.where(lengths > 0, 1.0), vectors)
