@@ -1,0 +1,137 @@
+"""Ordinary networks without skip connections. Each begins by standardising its inputs."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import nn
+
+from margrave.core.errors import InputError
+from margrave.layers.standardise import Standardise
+from margrave.models.classic import image_shape
+from margrave.models.registry import architecture
+
+Statistic = float | list[float]
+
+
+def standardiser(input_shape: tuple[int, ...], mean: Statistic, std: Statistic) -> Standardise:
+    layer = Standardise(mean, std)
+    if not {len(layer.mean), len(layer.std)} <= {1, input_shape[0]}:
+        raise InputError(f"mean and std need one value, or one for each of {input_shape[0]}.")
+    return layer
+
+
+def _dense_layers(*widths: int) -> list[nn.Module]:
+    if min(widths) < 1:
+        raise InputError(f"Every width must be 1 or more; got {list(widths[1:-1])}.")
+    layers: list[nn.Module] = [nn.Flatten()]
+    for before, after in pairwise(widths):
+        layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]
+    return layers[:-1]
+
+
+def _relu_chain(
+    name: str,
+    input_shape: tuple[int, ...],
+    convolutions: Sequence[tuple[int, int, int, int]],
+    widths: Sequence[int],
+    first: Standardise,
+) -> nn.Module:
+    """Stack convolutions (channels, kernel, stride, padding), then dense layers."""
+    channels, *sides = image_shape(name, input_shape)
+    layers: list[nn.Module] = [first]
+    for filters, kernel, stride, padding in convolutions:
+        sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        if min(sides) < 1:
+            raise InputError(f"Images of shape {input_shape} are too small for {name}.")
+        layers += [nn.Conv2d(channels, filters, kernel, stride, padding), nn.ReLU(inplace=True)]
+        channels = filters
+    return nn.Sequential(*layers, *_dense_layers(channels * math.prod(sides), *widths))
+
+
+@architecture("mlp")
+def mlp(
+    input_shape: tuple[int, ...],
+    classes: int,
+    *,
+    widths: Sequence[int] = (256, 256),
+    mean: Statistic = 0.0,
+    std: Statistic = 1.0,
+) -> nn.Module:
+    """Dense ReLU layers of the given ``widths``, for inputs of any shape."""
+    layers = _dense_layers(math.prod(input_shape), *widths, classes)
+    return nn.Sequential(standardiser(input_shape, mean, std), *layers)
+
+
+@architecture("convnet")
+def convnet(
+    input_shape: tuple[int, ...],
+    classes: int,
+    *,
+    convolutions: Sequence[tuple[int, int, int]] = ((16, 4, 2), (32, 4, 2)),
+    widths: Sequence[int] = (100,),
+    mean: Statistic = 0.0,
+    std: Statistic = 1.0,
+) -> nn.Module:
+    """ReLU convolutions, each (channels, kernel, stride), then dense layers of ``widths``.
+
+    A kernel of size k is padded with (k - 1) // 2 zeros.
+    """
+    if any(min(each) < 1 for each in convolutions):
+        raise InputError(f"Channels, kernels and strides must be 1 or more; got {convolutions}.")
+    padded = [(filters, size, stride, (size - 1) // 2) for filters, size, stride in convolutions]
+    first = standardiser(input_shape, mean, std)
+    return _relu_chain("convnet", input_shape, padded, (*widths, classes), first)
+
+
+_FOUR = ((32, 3, 1, 1), (32, 4, 2, 1), (64, 3, 1, 1), (64, 4, 2, 1))
+_SIX = (*_FOUR, (64, 3, 1, 1), (64, 4, 2, 1))
+_EIGHT = (
+    *((64, 3, 1, 1), (64, 3, 1, 0), (64, 4, 2, 0)),
+    *((128, 3, 1, 1), (128, 3, 1, 1), (128, 4, 2, 0)),
+    *((256, 3, 1, 1), (256, 4, 2, 0)),
+)
+
+
+@architecture("4c3f")
+def net_4c3f(
+    input_shape: tuple[int, ...], classes: int, *, mean: Statistic = 0.0, std: Statistic = 1.0
+) -> nn.Module:
+    """The CRM paper's MNIST network: four convolutions and three dense layers."""
+    first = standardiser(input_shape, mean, std)
+    return _relu_chain("4c3f", input_shape, _FOUR, (512, 512, classes), first)
+
+
+@architecture("6c2f")
+def net_6c2f(
+    input_shape: tuple[int, ...], classes: int, *, mean: Statistic = 0.0, std: Statistic = 1.0
+) -> nn.Module:
+    """The CRM paper's CIFAR-10 network. The GloRo paper gives this name to a different one."""
+    first = standardiser(input_shape, mean, std)
+    return _relu_chain("6c2f", input_shape, _SIX, (512, classes), first)
+
+
+@architecture("8c2f")
+def net_8c2f(
+    input_shape: tuple[int, ...], classes: int, *, mean: Statistic = 0.0, std: Statistic = 1.0
+) -> nn.Module:
+    """The CRM paper's Tiny-ImageNet network: eight convolutions and two dense layers."""
+    first = standardiser(input_shape, mean, std)
+    return _relu_chain("8c2f", input_shape, _EIGHT, (256, classes), first)
+
+
+@architecture("small-cnn")
+def small_cnn(
+    input_shape: tuple[int, ...], classes: int, *, mean: Statistic = 0.0, std: Statistic = 1.0
+) -> nn.Module:
+    """The FAT paper's small network: three pooled pairs of convolutions with BatchNorm."""
+    channels, height, width = image_shape("small-cnn", input_shape, least=8)
+    layers: list[nn.Module] = [standardiser(input_shape, mean, std)]
+    for filters in (64, 128, 196):
+        for before in (channels, filters):
+            convolution = nn.Conv2d(before, filters, 3, padding=1)
+            layers += [convolution, nn.BatchNorm2d(filters), nn.ReLU(inplace=True)]
+        layers.append(nn.MaxPool2d(2))
+        channels = filters
+    features = channels * (height // 8) * (width // 8)
+    return nn.Sequential(*layers, *_dense_layers(features, 256, classes))

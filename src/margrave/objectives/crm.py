@@ -1,0 +1,97 @@
+"""Certified radius maximisation (Fazlyab et al., 2023, arXiv 2310.00116)."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from margrave.attacks.base import check_choice
+from margrave.lipschitz.estimates.estimator import Granularity, Method
+from margrave.objectives.limits import check_range
+from margrave.objectives.step import TERMS, Step
+
+Form = Literal["soft", "hard", "linear"]
+
+# The defaults, for a threat of radius 1. Other radii rescale them, so that units do not matter.
+WEIGHT, SHARPNESS, REACH = 10.0, 5.0, 1.4
+
+
+@TERMS.register("crm")
+@dataclass(kw_only=True)
+class CRM:
+    """Reward the estimated radius R = min_j ρ_j, with ρ_j = (z_y - z_j) / L_yj.
+
+    The term is ``weight`` (λ) times the batch mean of g, over the examples that are correct and
+    have R below ``reach`` (r₀). With ``sharpness`` t, g is ln Σ_j exp(-t ρ_j) / t in the ``form``
+    "soft", exp(-t R) / t in "hard" and -R in "linear". Left out, the three numbers follow from
+    the threat's radius. The term is off for the first ``warmup`` of the run.
+
+    L comes from ``bound`` at ``granularity``; a number as ``bound`` stands for every L_yj.
+    """
+
+    weight: float | None = None
+    sharpness: float | None = None
+    reach: float | None = None
+    form: Form = "soft"
+    bound: Method | float = "liplt"
+    granularity: Granularity = "pairwise"
+    warmup: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_range(self, "weight")
+        check_range(self, "sharpness", "reach", zero=False)
+        check_range(self, "warmup", most=1)
+        check_choice("form", self.form, get_args(Form))
+        check_choice("granularity", self.granularity, get_args(Granularity))
+        if isinstance(self.bound, str):
+            check_choice("bound", self.bound, get_args(Method))
+        else:
+            check_range(self, "bound", zero=False)
+
+    def __call__(self, step: Step) -> Tensor:
+        logits = step.logits.to(torch.promote_types(step.logits.dtype, torch.float32))
+        _log_estimates(step)
+        radius = step.threat.radius
+        scale_is_known = radius > 0 or None not in (self.weight, self.sharpness, self.reach)
+        if step.progress.fraction < self.warmup or self.weight == 0 or not scale_is_known:
+            step.log("crm_active", 0.0)
+            return logits.new_zeros(())
+        weight = self.weight or WEIGHT / radius
+        t = self.sharpness or SHARPNESS / radius
+
+        radii = self._radii(step, logits)
+        least = radii.amin(1)
+        active = (logits.argmax(1) == step.labels) & (least < (self.reach or REACH * radius))
+        step.log("crm_active", active.float().mean())
+        if self.form == "soft":
+            costs = (-t * radii).logsumexp(1) / t
+        else:
+            # Masked first: a wrong answer's exponential could overflow and spoil the gradient.
+            least = least.where(active, 0.0)
+            costs = (-t * least).exp() / t if self.form == "hard" else -least
+        return weight * costs.where(active, 0.0).mean()
+
+    def _radii(self, step: Step, logits: Tensor) -> Tensor:
+        """Return ρ for every class, infinite at the label."""
+        labels = step.labels[:, None]
+        margins = logits.gather(1, labels) - logits
+        if isinstance(self.bound, str):
+            slopes = step.estimate.pairs(
+                step.labels, bound=self.bound, granularity=self.granularity
+            )
+            radii = margins / slopes.scatter(1, labels, 1.0).clamp(min=1e-12)
+        else:
+            radii = margins / self.bound
+        return radii.scatter(1, labels, torch.inf)
+
+
+def _log_estimates(step: Step) -> None:
+    """Log the mean L_yj under both bounds, on the last step of each epoch."""
+    progress = step.progress
+    if (progress.step + 1) % max(progress.steps // progress.epochs, 1):
+        return
+    classes = step.logits.shape[1]
+    for bound in get_args(Method):
+        slopes = step.estimate.pairs(torch.arange(classes).to(step.labels), bound=bound)
+        step.log(f"estimated_{bound}", slopes.sum() / (classes * (classes - 1)))

@@ -1,0 +1,60 @@
+"""Introspective adversarial distillation (Zhu et al., 2022, arXiv 2106.04928)."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from margrave.attacks.losses import pick
+from margrave.core.errors import InputError
+from margrave.core.judging import count_classes, evaluation_mode, logits_of, placement
+from margrave.objectives.adversarial import divergence
+from margrave.objectives.limits import check_range
+from margrave.objectives.step import TERMS, Step
+
+
+@TERMS.register("iad")
+@dataclass(kw_only=True)
+class IAD:
+    """KL(T(x) ‖ S(x')) + (1 - α) KL(S(x) ‖ S(x')), for a student S and a robust ``teacher`` T.
+
+    The trust α is T_y(x') to the power ``beta``, and 1 for the first ``warmup`` of the run. This
+    is the paper's IAD-I; it needs no ``Fit``. With ``beta=0`` it is plain robust distillation.
+    """
+
+    wants_adversary: ClassVar[bool] = True
+    teacher: nn.Module = field(repr=False)
+    beta: float = 0.1
+    warmup: float = 0.3
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.teacher, nn.Module):
+            raise InputError(
+                f"The teacher must be a model, not {self.teacher!r}. Read a run with mg.load."
+            )
+        check_range(self, "beta")
+        check_range(self, "warmup", most=1)
+
+    def prepare(self, model: nn.Module, input_shape: tuple[int, ...]) -> None:
+        """Take a copy, so that the teacher holds still even if it is the student's own start."""
+        self.teacher = deepcopy(self.teacher).to(*placement(model))
+        probe = torch.zeros(2, *input_shape)
+        theirs, ours = count_classes(self.teacher, probe), count_classes(model, probe)
+        if theirs != ours:
+            raise InputError(f"The teacher has {theirs} classes, but the student has {ours}.")
+
+    def __call__(self, step: Step) -> Tensor:
+        loss = divergence(self._advice(step.inputs), step.adversarial_logits)
+        if step.progress.fraction < self.warmup or self.beta == 0:
+            step.log("teacher_trust", 1.0)
+            return loss.mean()
+        belief = pick(self._advice(step.adversarial_inputs).log_softmax(1), step.labels)
+        trust = (self.beta * belief).exp()
+        step.log("teacher_trust", trust.mean())
+        return (loss + (1 - trust) * divergence(step.logits, step.adversarial_logits)).mean()
+
+    def _advice(self, inputs: Tensor) -> Tensor:
+        with evaluation_mode(self.teacher), torch.no_grad():
+            return logits_of(self.teacher, inputs)

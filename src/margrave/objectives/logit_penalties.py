@@ -1,0 +1,44 @@
+"""Penalties on the logits. Without an adversary they hide gradients and defend nothing."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from margrave.objectives.limits import check_range
+from margrave.objectives.step import TERMS, Step
+
+
+@TERMS.register("logit_squeezing")
+@dataclass(kw_only=True)
+class LogitSqueezing:
+    """``weight`` times ‖z(x)‖² (Kannan et al., 2018)."""
+
+    wants_adversary: ClassVar[bool] = True
+    weight: float = 0.05
+
+    def __post_init__(self) -> None:
+        check_range(self, "weight")
+
+    def __call__(self, step: Step) -> Tensor:
+        return self.weight * step.logits.square().sum(1).mean()
+
+
+@TERMS.register("logit_pairing")
+@dataclass(kw_only=True)
+class LogitPairing:
+    """``weight`` times ‖z(x) - z(x')‖² (Kannan et al., 2018).
+
+    x' is the adversarial point or, without an adversary, another example of the shuffled batch.
+    """
+
+    wants_adversary: ClassVar[bool] = True
+    weight: float = 0.05
+
+    def __post_init__(self) -> None:
+        check_range(self, "weight")
+
+    def __call__(self, step: Step) -> Tensor:
+        logits = step.logits
+        others = logits.roll(1, 0) if step.adversary is None else step.adversarial_logits
+        return self.weight * (logits - others).square().sum(1).mean()
