@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from margrave.core.errors import InputError
-from margrave.data.found import Found, numbered
+from margrave.data.found import Found
+from margrave.data.labels import numbered
 from margrave.data.limits import check_expansion
 from margrave.data.split import Split
 from margrave.data.storage import reading
@@ -54,8 +55,10 @@ def read_cifar(path: Path) -> Found:
     layout = CIFAR10 if files.keys() & {*CIFAR10.train, CIFAR10.test} else CIFAR100
     names = tuple(files.get(layout.names, b"").decode(errors="replace").split())
     return Found(
-        _split(files, layout.train, layout, path),
-        test=_split(files, (layout.test,), layout, path),
+        {
+            "train": _split(files, layout.train, layout, path),
+            "test": _split(files, (layout.test,), layout, path),
+        },
         classes=names if len(names) == layout.classes else numbered(layout.classes),
     )
 

@@ -9,7 +9,8 @@ from importlib.resources import files
 import numpy as np
 import torch
 
-from margrave.data.found import Found, numbered
+from margrave.data.found import Found
+from margrave.data.labels import numbered
 from margrave.data.split import Split, hold_out
 
 BRIGHTEST = 16
@@ -19,4 +20,4 @@ def read_digits() -> Found:
     with (files(__package__) / "digits.npz").open("rb") as file, np.load(file) as arrays:
         pixels, labels = torch.from_numpy(arrays["pixels"]), torch.from_numpy(arrays["labels"])
     train, test = hold_out(Split(pixels / BRIGHTEST, labels.long()), 0.2)
-    return Found(train, test=test, classes=numbered(10))
+    return Found({"train": train, "test": test}, classes=numbered(10))

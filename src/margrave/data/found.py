@@ -1,21 +1,35 @@
 """What a reader finds at a path, before missing splits are made."""
 
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 
 from margrave.data.split import Split
+
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "test": "test",
+    "testing": "test",
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Found:
-    """The splits that the files themselves define. ``train`` is everything if they define none."""
+    """The splits that the files define, by name. Unsplit examples are all under "train"."""
 
-    train: Split
+    splits: dict[str, Split]
     _: KW_ONLY
     classes: tuple[str, ...]
-    validation: Split | None = None
-    test: Split | None = None
     box: tuple[float, float] | None = (0.0, 1.0)
 
 
-def numbered(count: int) -> tuple[str, ...]:
-    return tuple(str(index) for index in range(count))
+def visible(folder: Path) -> list[Path]:
+    """List a folder in order, without what operating systems and editors leave there."""
+    return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__", "@eaDir")

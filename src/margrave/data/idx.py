@@ -12,7 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from margrave.core.errors import InputError
-from margrave.data.found import Found, numbered
+from margrave.data.found import Found
+from margrave.data.labels import classes_counted
 from margrave.data.limits import check_expansion, check_shape
 from margrave.data.split import Split
 from margrave.data.storage import read_rows, reading, store
@@ -27,8 +28,9 @@ def holds_idx(folder: Path) -> bool:
 
 
 def read_idx_folder(folder: Path) -> Found:
-    train, test = _split(folder, "train"), _split(folder, "t10k", "test")
-    return Found(train, test=test, classes=numbered(int(train.labels.max()) + 1))
+    splits = {"train": _split(folder, "train"), "test": _split(folder, "t10k", "test")}
+    labels = {name: split.labels for name, split in splits.items()}
+    return Found(splits, classes=classes_counted(labels, folder))
 
 
 def _split(folder: Path, *names: str) -> Split:

@@ -1,0 +1,87 @@
+"""Data sets that download by name, with the checksums that their authors publish."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from margrave.core.errors import InputError
+from margrave.core.progress import note
+from margrave.data.storage import cache_folder
+
+TIMEOUT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Download:
+    address: str
+    md5: dict[str, str]
+    classes: tuple[str, ...] | None = None
+
+
+CATALOGUE = {
+    "mnist": Download(
+        "https://ossci-datasets.s3.amazonaws.com/mnist",
+        {
+            "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+            "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+            "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+        },
+    ),
+    "fashion-mnist": Download(
+        "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
+        {
+            "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
+            "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
+            "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
+        },
+        (
+            *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+            *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+        ),
+    ),
+    "cifar10": Download(
+        "https://www.cs.toronto.edu/~kriz",
+        {"cifar-10-binary.tar.gz": "c32a1d4ab5d03f1284b67883e8d87530"},
+    ),
+    "cifar100": Download(
+        "https://www.cs.toronto.edu/~kriz",
+        {"cifar-100-binary.tar.gz": "03b5dce01913d631647c71ecec9e9cb8"},
+    ),
+}
+
+
+def catalogue_name(spelling: str) -> str | None:
+    """Return the name that "CIFAR-10" or "fashion_mnist" stands for."""
+    plain = spelling.lower().replace("-", "").replace("_", "")
+    return next((name for name in CATALOGUE if name.replace("-", "") == plain), None)
+
+
+def fetch(name: str) -> Path:
+    """Return the set's only file or its folder, downloading whatever is missing or damaged."""
+    import pooch
+
+    download, folder = CATALOGUE[name], cache_folder() / name
+    mirror = os.environ.get("MARGRAVE_MIRROR")
+    address = f"{mirror.rstrip('/')}/{name}" if mirror else download.address
+    downloader = pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS)
+    for file, md5 in download.md5.items():
+        if not (folder / file).exists():
+            note(f"Downloading {address}/{file}")
+        try:
+            path = pooch.retrieve(f"{address}/{file}", f"md5:{md5}", file, folder, None, downloader)
+        except (OSError, ValueError) as error:
+            cause = f"its checksum is not {md5}" if "hash" in str(error) else _short(error)
+            raise InputError(
+                f"Cannot download {address}/{file}: {cause}. Get the files another way and pass "
+                "their folder as --data, or set MARGRAVE_MIRROR."
+            ) from error
+    return folder if len(download.md5) > 1 else Path(path)
+
+
+def _short(error: Exception) -> str:
+    import requests
+
+    unreachable = isinstance(error, requests.ConnectionError | requests.Timeout)
+    return "the server cannot be reached" if unreachable else str(error)

@@ -1,0 +1,101 @@
+"""From the labels in files to class numbers and names."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from margrave.core.errors import InputError
+from margrave.data.limits import MAX_CLASSES
+from margrave.data.split import Split
+
+WHOLE_NUMBER = re.compile(r"[-+]?[0-9]{1,18}")
+
+
+def tidy(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def key_of(name: str) -> str:
+    """Return what two spellings of a name share: letter case and spacing do not count."""
+    return tidy(name).casefold()
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    return tuple(str(index) for index in range(count))
+
+
+def in_order(names: Iterable[str]) -> tuple[str, ...]:
+    """Sort class names, by value if all are whole numbers."""
+    ordered = sorted(names)
+    if all(WHOLE_NUMBER.fullmatch(name) for name in ordered):
+        ordered.sort(key=int)
+    return tuple(ordered)
+
+
+def classes_named(labels: Iterable[str], source: object) -> tuple[str, ...]:
+    """Return the classes of text labels, each under its most common spelling."""
+    spellings: dict[str, str] = {}
+    for name, _ in Counter(labels).most_common():
+        spellings.setdefault(key_of(name), tidy(name))
+    if len(spellings) > MAX_CLASSES:
+        raise InputError(f"{source} has {len(spellings):,} classes; the limit is {MAX_CLASSES:,}.")
+    return tuple(spellings[key] for key in in_order(spellings))
+
+
+def numbers_of(labels: Sequence[str], classes: Sequence[str], source: object) -> Tensor:
+    """Look up each text label in ``classes``: as it is spelt, else in any letter case."""
+    exact = {name: index for index, name in enumerate(classes)}
+    loose = {key_of(name): index for name, index in exact.items()}
+    numbers = {name: exact.get(name, loose.get(key_of(name))) for name in set(labels)}
+    if strangers := sorted(name for name, number in numbers.items() if number is None):
+        known = ", ".join(classes[:10]) + (", …" if len(classes) > 10 else "")
+        raise InputError(f"{source} has the class {strangers[0]!r}, which is not among: {known}.")
+    return torch.tensor([numbers[name] for name in labels], dtype=torch.long)
+
+
+def classes_counted(labels: Mapping[str, Tensor], source: object) -> tuple[str, ...]:
+    """Return the classes of labels that count from 0, as the training labels define them."""
+    defining = labels.get("train", next(iter(labels.values())))
+    count = _count_classes(defining[(defining >= 0) & (defining < MAX_CLASSES)])
+    for name, numbers in labels.items():
+        wrong = ((numbers < 0) | (numbers >= count)).nonzero()
+        if len(wrong):
+            first = int(wrong[0])
+            raise InputError(
+                f"Example {first} of the {name} labels in {source} is {int(numbers[first])}, "
+                f"out of range: the other labels count classes from 0 to {count - 1}."
+            )
+    return numbered(count)
+
+
+def _count_classes(labels: Tensor) -> int:
+    """Count up to the largest label, unless a few stray ones lie beyond an unused number."""
+    counts = labels.bincount(minlength=1)
+    unused = (counts[1:] == 0).nonzero()
+    if len(unused) and (gap := int(unused[0]) + 1) > 1:
+        used = counts[:gap][counts[:gap] > 0]
+        if 2 * counts[gap:].sum() < used.min():
+            return gap
+    return len(counts)
+
+
+def relabel(split: Split, classes: Sequence[str]) -> Split:
+    """Renumber a split's labels for a model whose classes are ``classes``, matching by name.
+
+    Labels stay as they are if the two share no name, or if the split's classes are just 0, 1, …
+    """
+    if split.classes is None or tuple(classes) == split.classes:
+        return split
+    present, positions = split.labels.unique(return_inverse=True)
+    names = [split.classes[label] for label in present.tolist()]
+    known = {key_of(name) for name in classes}
+    shared = sum(key_of(name) in known for name in names)
+    if shared == 0 or (shared < len(names) and split.classes == numbered(len(split.classes))):
+        return split
+    labels = numbers_of(names, classes, "The data")[positions]
+    return replace(split, labels=labels, classes=tuple(classes))

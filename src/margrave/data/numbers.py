@@ -1,0 +1,58 @@
+"""Numbers as spreadsheets write them, with a decimal point or a decimal comma."""
+
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Literal
+
+Cell = str | float
+Mark = Literal[".", ","]
+
+MARKS: tuple[Mark, Mark] = (".", ",")
+MISSING = {"", "-", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"}
+LARGEST_FLOAT32 = 3.4e38
+
+
+def _number(mark: str, other: str) -> re.Pattern[str]:
+    # A whole number with a leading zero, such as 01234, is a code.
+    grouped = rf"[1-9]\d{{0,2}}(?P<gap>[{other}'’ \u00a0\u202f\u2009])\d{{3}}(?:(?P=gap)\d{{3}})*"
+    digits = rf"(?:{grouped}|\d+)(?:[{mark}]\d*)?|[{mark}]\d+"
+    return re.compile(rf"(?!0\d+$)[-+−]?(?:{digits})(?:[eE][-+−]?\d+)?", re.ASCII)
+
+
+NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
+NOT_PLAIN = {mark: re.compile(rf"[^-+0-9eE;{mark}]|;0[0-9]") for mark in MARKS}
+
+
+def number(cell: Cell, mark: Mark) -> float | None:
+    """Return the value of a cell, or None if it is not a finite number."""
+    if isinstance(cell, str):
+        if not (match := NUMBER[mark].fullmatch(cell)):
+            return None
+        text = cell.replace(match["gap"], "") if match["gap"] else cell
+        cell = float(text.replace(mark, ".").replace("−", "-"))
+    return cell if abs(cell) <= LARGEST_FLOAT32 else None
+
+
+def numbers(cells: Sequence[Cell], mark: Mark) -> Sequence[float | None]:
+    """Return ``number`` of each cell, several times faster where all are plain text."""
+    with suppress(TypeError, ValueError):
+        text = ";" + ";".join(cells)  # type: ignore[arg-type]
+        if not NOT_PLAIN[mark].search(text):
+            values = list(map(float, text[1:].replace(mark, ".").split(";")))
+            if len(values) == len(cells) and max(map(abs, values)) <= LARGEST_FLOAT32:
+                return values
+    return [number(cell, mark) for cell in cells]
+
+
+def is_number(cell: Cell) -> bool:
+    return any(number(cell, mark) is not None for mark in MARKS)
+
+
+def is_missing(cell: Cell) -> bool:
+    return cell.casefold() in MISSING if isinstance(cell, str) else math.isnan(cell)
+
+
+def text_of(cell: Cell) -> str:
+    return cell if isinstance(cell, str) else repr(cell).removesuffix(".0")
