@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 
+import torch
 from torch import nn
 
 from margrave.core.errors import InputError
@@ -31,10 +32,14 @@ def lenet5(input_shape: tuple[int, ...], classes: int) -> nn.Module:
     padding = 2 if min(height, width) < 16 else 0
     for _ in range(2):
         height, width = ((side + 2 * padding - 4) // 2 for side in (height, width))
+    first = nn.Conv2d(channels, 20, 5, padding=padding)
+    if channels == 1:
+        # Its outputs follow the format, in which CPUs pool far faster; the weight stays contiguous.
+        first.weight.data = first.weight.data.to(memory_format=torch.channels_last)
     # Pooling commutes with the activation, which then has a quarter of the work.
     return nn.Sequential(
         OrderedDict(
-            conv1=nn.Conv2d(channels, 20, 5, padding=padding),
+            conv1=first,
             pool1=nn.MaxPool2d(2),
             act1=nn.LeakyReLU(),
             conv2=nn.Conv2d(20, 50, 5, padding=padding),

@@ -66,11 +66,13 @@ class LowRank(nn.Module):
         """Return the same map as two ``torch.nn`` layers, Vᵀ and then U S."""
         outer, inner = self.live_factors()
         pair = self._plain_pair(inner.shape[1])
-        for layer, matrix in zip(pair, (inner.T, outer), strict=True):
-            weight = matrix.reshape(layer.weight.shape)
-            layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format))
+        pair[0].weight = nn.Parameter(inner.T.contiguous().view(pair[0].weight.shape).clone())
+        pair[1].weight = nn.Parameter(self._as_weight(outer).clone())
         pair[1].bias = None if self.bias is None else nn.Parameter(self.bias.clone())
         return nn.Sequential(*pair).train(self.training).requires_grad_(self.U.requires_grad)
+
+    def _as_weight(self, outer: Tensor) -> Tensor:
+        return outer
 
     def _plain_pair(self, rank: int) -> tuple[nn.Linear, nn.Linear] | tuple[Convolution, ...]:
         raise NotImplementedError
@@ -111,6 +113,8 @@ class LowRankConv(LowRank):
         self.padding, self.padding_mode = layer.padding, layer.padding_mode
         self._margins = layer._reversed_padding_repeated_twice
         self._plain: Callable[..., Convolution] = type(layer)
+        strides = layer.weight.stride()
+        self._channels_last = len(strides) == 4 and strides[1::2] == (1, self.in_channels)
 
     def forward(self, inputs: Tensor) -> Tensor:
         axes, padding = len(self.kernel_size), self.padding
@@ -118,8 +122,13 @@ class LowRankConv(LowRank):
             inputs, padding = F.pad(inputs, self._margins, self.padding_mode), (0,) * axes
         filters = self.V.T.reshape(self.rank, *self.weight_shape[1:])
         hidden = _CONVOLVE[axes](inputs, filters, None, self.stride, padding, self.dilation)
-        mixer = self.outer().reshape(self.out_channels, self.rank, *[1] * axes)
-        return _CONVOLVE[axes](hidden, mixer, self.bias)
+        return _CONVOLVE[axes](hidden, self._as_weight(self.outer()), self.bias)
+
+    def _as_weight(self, outer: Tensor) -> Tensor:
+        """Shape U S as a kernel whose outputs have the memory format that the original's had."""
+        if self._channels_last:
+            return outer[:, :, None, None].to(memory_format=torch.channels_last, copy=True)
+        return outer.reshape(*outer.shape, *[1] * len(self.kernel_size))
 
     def _plain_pair(self, rank: int) -> tuple[Convolution, ...]:
         geometry = (self.kernel_size, self.stride, self.padding, self.dilation)
