@@ -2,11 +2,14 @@
 
 import atexit
 import os
-from typing import TypeVar
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from margrave.core.errors import MargraveError
 
 Value = TypeVar("Value")
 
@@ -48,6 +51,22 @@ def gather(value: Value) -> list[Value]:
     if world_size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def on_main(work: Callable[[], Value]) -> Value:
+    """Do ``work`` in the main process alone, and give every process its result or its error."""
+    if world_size() == 1:
+        return work()
+    outcome: list[object] = [None]
+    if is_main():
+        try:
+            outcome[0] = work()
+        except MargraveError as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], MargraveError):
+        raise outcome[0]
+    return cast(Value, outcome[0])
 
 
 def total(tensor: Tensor) -> Tensor:

@@ -1,1 +1,43 @@
-"""Layers."""
+"""Layers that behave like those of ``torch.nn``."""
+
+from typing import Any
+
+from torch import nn
+
+from margrave.layers.activations import L2Pool2d, MaxMin
+from margrave.layers.base import CONVOLUTIONS, DENSE_LAYERS
+from margrave.layers.bro import BROConv2d, BROLinear
+from margrave.layers.centring import BatchCentring
+from margrave.layers.orthogonal import PatchConv2d
+from margrave.layers.standardise import Standardise
+from margrave.layers.unconstrained import NormalisedLinear
+
+__all__ = [
+    "BROConv2d",
+    "BROLinear",
+    "BatchCentring",
+    "L2Pool2d",
+    "MaxMin",
+    "NormalisedLinear",
+    "PatchConv2d",
+    "Standardise",
+    "conv2d",
+    "linear",
+]
+
+
+def linear(family: str, in_features: int, out_features: int, **options: Any) -> nn.Module:
+    """Build a dense layer of a family: bro, cholesky, cayley, lot, soc, aol, sll or liresnet."""
+    return DENSE_LAYERS.build(family, in_features, out_features, **options)
+
+
+def conv2d(
+    family: str,
+    in_channels: int,
+    out_channels: int,
+    kernel_size: int = 3,
+    stride: int = 1,
+    **options: Any,
+) -> nn.Module:
+    """Build a convolution of one of the families of ``linear``."""
+    return CONVOLUTIONS.build(family, in_channels, out_channels, kernel_size, stride, **options)

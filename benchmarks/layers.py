@@ -1,0 +1,140 @@
+"""Time forward plus backward through four (convolution, MaxMin) pairs, with peak memory.
+
+python benchmarks/layers.py                                  BRO against its peers
+python benchmarks/layers.py --families --plot layers.png     every family, by width and side
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+from margrave import layers
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from direct_bro import direct_bro
+
+PEER_SHAPES = [(64, 16, 128), (128, 8, 128), (256, 8, 64), (256, 16, 64), (512, 4, 128)]
+BY_WIDTH = [(32, 8, 64), (64, 8, 64), (128, 8, 64), (256, 8, 64)]
+BY_SIDE = [(64, 4, 64), (64, 8, 64), (64, 16, 64), (64, 32, 64)]
+FAMILIES = ["bro", "cayley", "cholesky", "lot", "soc", "aol", "sll"]
+
+
+class DirectBRO(layers.BROConv2d):
+    def forward(self, images):
+        return direct_bro(images, self.weight, ridge=1e-5) + self.bias[:, None, None]
+
+
+def orthogonium(before, after):
+    from orthogonium.layers.conv.AOC import AdaptiveOrthoConv2d
+
+    return AdaptiveOrthoConv2d(before, after, 3)
+
+
+BUILDERS = {
+    "plain": partial(nn.Conv2d, kernel_size=3, padding=1),
+    "direct": DirectBRO,
+    "orthogonium": orthogonium,
+} | {family: partial(layers.conv2d, family) for family in FAMILIES}
+
+
+def stack_step(name, shape, device):
+    channels, side, batch = shape
+    pairs = [(BUILDERS[name](channels, channels), layers.MaxMin()) for _ in range(4)]
+    stack = nn.Sequential(*[layer for pair in pairs for layer in pair]).to(device)
+    images = torch.randn(batch, channels, side, side, device=device, requires_grad=True)
+
+    def step():
+        start = time.perf_counter()
+        stack(images).square().sum().backward()
+        stack.zero_grad()
+        images.grad = None
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return step
+
+
+def peak_megabytes(step, device):
+    """Return the most memory that the step's tensors hold at once."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        step()
+    events = [each for each in run.profiler.kineto_results.events() if each.name() == "[memory]"]
+    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return torch.tensor(sizes).cumsum(0).max().item() / 1e6
+
+
+def measure(names, shape, repeats, device):
+    """Return (median seconds, megabytes) by name. Interleaving spreads any noise evenly."""
+    steps = {name: stack_step(name, shape, device) for name in names}
+    memory = {name: peak_megabytes(step, device) for name, step in steps.items()}
+    rounds = [{name: step() for name, step in steps.items()} for _ in range(repeats)]
+    return {
+        name: (statistics.median(each[name] for each in rounds), memory[name]) for name in names
+    }
+
+
+def print_table(results, names):
+    print(f"| Channels, side, batch | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
+    for shape, row in results.items():
+        plain = row["plain"][0]
+        cells = [f"{row[name][0] / plain:.2f}×, {row[name][1]:.0f} MB" for name in names[1:]]
+        first = f"{1000 * plain:.0f} ms, {row['plain'][1]:.0f} MB"
+        print(f"| {str(shape)[1:-1]} | {first} | {' | '.join(cells)} |")
+    means = [
+        statistics.geometric_mean(row[name][0] / row["plain"][0] for row in results.values())
+        for name in names
+    ]
+    print(f"| Geometric mean | {' | '.join(f'{mean:.2f}×' for mean in means)} |")
+
+
+def plot(results, names, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    panels = figure.subplots(2, 2)
+    sweeps = [("channels (side 8)", BY_WIDTH), ("side (64 channels)", BY_SIDE)]
+    for row, measured in enumerate(["seconds", "peak MB"]):
+        for column, (varied, shapes) in enumerate(sweeps):
+            axes, ticks = panels[row][column], [shape[column] for shape in shapes]
+            for name in names:
+                values = [results[shape][name][row] for shape in shapes]
+                axes.loglog(ticks, values, "o--" if name == "plain" else "o-", label=name)
+            axes.set(xlabel=varied, ylabel=measured)
+            axes.set_xticks(ticks, map(str, ticks))
+            axes.set_xticks([], minor=True)
+    figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside right center")
+    figure.savefig(path, dpi=90)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--families", action="store_true", help="all families, by width and side")
+    parser.add_argument("--only", nargs="+", choices=BUILDERS, help="just these, beside plain")
+    parser.add_argument("--plot", type=Path, help="where to draw --families")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    given = parser.parse_args()
+    chosen = given.only or (FAMILIES if given.families else ["bro", "direct", "orthogonium"])
+    names = ["plain", *chosen]
+    shapes = dict.fromkeys(BY_WIDTH + BY_SIDE if given.families else PEER_SHAPES)
+    results = {shape: measure(names, shape, given.repeats, given.device) for shape in shapes}
+    print_table(results, names)
+    if given.families and given.plot:
+        plot(results, names, given.plot)
+
+
+if __name__ == "__main__":
+    main()

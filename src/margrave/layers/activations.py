@@ -1,0 +1,70 @@
+"""Non-linear layers that are 1-Lipschitz and keep the norms of gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from margrave.core.errors import InputError
+from margrave.layers.autodiff import is_plain_backward, is_transformed
+
+
+class MaxMin(nn.Module):
+    """Split the channels into halves a and b; return ``max(a, b)`` followed by ``min(a, b)``."""
+
+    nonexpansive = True
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        axis = min(1, inputs.ndim - 1)
+        if inputs.shape[axis] % 2:
+            raise InputError(f"MaxMin needs an even number of channels, not {inputs.shape[axis]}.")
+        if not is_transformed():
+            return _SortPairs.apply(inputs, axis)
+        first, second = inputs.chunk(2, axis)
+        return torch.cat([torch.maximum(first, second), torch.minimum(first, second)], axis)
+
+
+class _SortPairs(torch.autograd.Function):
+    """MaxMin in few passes over memory, keeping the layout that the Fourier layers like."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, axis: int) -> Tensor:
+        outputs = torch.empty_like(inputs)
+        first, second = inputs.chunk(2, axis)
+        larger, smaller = outputs.chunk(2, axis)
+        torch.maximum(first, second, out=larger)
+        torch.minimum(first, second, out=smaller)
+        if ctx.needs_input_grad[0]:
+            ctx.axis = axis
+            ctx.save_for_backward(torch.ge(first, second, out=torch.empty_like(first)))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (in_order,) = ctx.saved_tensors
+        larger, smaller = gradient.chunk(2, ctx.axis)
+        if not is_plain_backward(gradient):
+            halves = smaller.lerp(larger, in_order), larger.lerp(smaller, in_order)
+            return torch.cat(halves, ctx.axis), None
+        sorted_back = torch.empty_like(gradient)
+        first, second = sorted_back.chunk(2, ctx.axis)
+        torch.lerp(smaller, larger, in_order, out=first)
+        torch.lerp(larger, smaller, in_order, out=second)
+        return sorted_back, None
+
+
+class L2Pool2d(nn.Module):
+    """Replace each disjoint ``size`` × ``size`` window by its Euclidean norm."""
+
+    nonexpansive = True
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():
+            return nn.functional.lp_pool2d(inputs, 2, self.size)
+        # lp_pool2d has a NaN gradient on a window of zeros; a norm does not.
+        windows = inputs.unfold(2, self.size, self.size).unfold(3, self.size, self.size)
+        return torch.linalg.vector_norm(windows, dim=(-2, -1))

@@ -1,0 +1,152 @@
+"""A training loss: a sum of terms, and the adversary that they share."""
+
+import copy
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+
+from margrave.attacks.base import Attack
+from margrave.attacks.pgd import PGD
+from margrave.core.caching import weights_for_one_step
+from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.judging import judging
+from margrave.core.threat import Threat
+from margrave.layers.base import Constrained
+from margrave.lipschitz.estimates import Estimate, Estimator
+from margrave.objectives.fit import Fit
+from margrave.objectives.step import TERMS, Progress, Step, Term
+
+
+class Objective:
+    """The sum of ``terms``: a list, or a mapping that names them for the logs.
+
+    ``adversary`` makes the adversarial inputs that terms ask for, once per batch. Estimates of
+    Lipschitz constants take ``power_iterations`` warm-started steps per batch.
+
+    In a loop of your own, ``objective(model, inputs, labels, threat)`` returns the loss, and
+    ``objective.logs`` then holds each term's value.
+    """
+
+    def __init__(
+        self,
+        terms: Sequence[Term] | Mapping[str, Term],
+        adversary: Attack | None = None,
+        *,
+        power_iterations: int = 1,
+    ) -> None:
+        self.terms = dict(terms) if isinstance(terms, Mapping) else _named(terms)
+        if not self.terms or power_iterations < 1:
+            raise InputError("An objective needs a term, and power_iterations of 1 or more.")
+        self.adversary, self.power_iterations = adversary, power_iterations
+        self.logs: dict[str, Tensor | float] = {}
+        self.estimator: Estimator | None = None
+        self._model: nn.Module | None = None
+        for name, term in self.terms.items():
+            if adversary is None and getattr(term, "wants_adversary", False):
+                warnings.warn(
+                    f"Without an adversary, the term {name!r} as set here defeats weak attacks "
+                    "but is no defence. Add an adversary, and trust only the audit.",
+                    MargraveWarning,
+                    stacklevel=2,
+                )
+
+    def prepare(self, model: nn.Module, inputs: Tensor, labels: Tensor, threat: Threat) -> None:
+        """Bind the terms to ``model`` and rehearse a step, so that a bad set-up fails at once."""
+        self._model, self.estimator = model, None
+        for term in self.terms.values():
+            if prepare := getattr(term, "prepare", None):
+                prepare(model, tuple(inputs.shape[1:]))
+        untouched = copy.deepcopy(self.state_dict())
+        # The last step, because a term may wait for a warm-up before it asks for anything.
+        end = Progress(
+            epoch=10**6, epochs=10**6 + 1, step=10**6, steps=10**6 + 1, first_batch=False
+        )
+        step = Step(model, inputs[:2], labels[:2], threat, end)
+        with judging(model):
+            self._total(step)
+        self.load_state_dict(untouched)
+        if self.adversary is not None and "attack_steps" not in step.logs:
+            raise InputError(
+                'No term uses the adversary. For adversarial training, set on="adversarial" in '
+                "the fit term, or add a term such as TRADES."
+            )
+
+    def __call__(
+        self,
+        model: nn.Module,
+        inputs: Tensor,
+        labels: Tensor,
+        threat: Threat,
+        *,
+        progress: Progress | None = None,
+        generator: Generator | None = None,
+        mixed_targets: Tensor | None = None,
+    ) -> Tensor:
+        if self._model is not getattr(model, "_orig_mod", model):
+            self.prepare(getattr(model, "_orig_mod", model), inputs, labels, threat)
+        generator = generator or torch.default_generator
+        step = Step(model, inputs, labels, threat, progress or Progress(), generator)
+        step.mixed_targets = mixed_targets
+        with weights_for_one_step():
+            return self._total(step)
+
+    def _total(self, step: Step) -> Tensor:
+        scheduled = getattr(self.adversary, "at", None)
+        step.adversary = scheduled(step.progress.fraction) if scheduled else self.adversary
+        step.estimator = partial(self._estimate, step)
+        values = {name: term(step) for name, term in self.terms.items()}
+        total = sum(values.values(), step.inputs.new_zeros(()))
+        step.log("loss", total)
+        for name, value in values.items():
+            step.log(f"loss_{name}", value)
+        self.logs = step.logs
+        return total
+
+    def _estimate(self, step: Step) -> Estimate:
+        if self.estimator is None:
+            shape, scale = tuple(step.inputs.shape[1:]), step.threat.units(step.inputs)
+            if step.threat.norm == "linf":
+                scale = scale * math.sqrt(math.prod(shape))
+            plain = step.threat.norm == "l2" and step.threat.scale is None
+            self.estimator = Estimator(
+                self._model or step.model,
+                shape,
+                iterations=self.power_iterations,
+                scale=None if plain else scale,
+            )
+        return self.estimator(advance=step.progress.first_batch)
+
+    def _stateful(self) -> dict[str, Any]:
+        parts = {f"terms.{name}": term for name, term in self.terms.items()}
+        every = {**parts, "adversary": self.adversary, "estimator": self.estimator}
+        return {name: part for name, part in every.items() if hasattr(part, "state_dict")}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._stateful().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what ``state_dict`` gave. Call ``prepare`` first."""
+        for name, part in self._stateful().items():
+            if name in state:
+                part.load_state_dict(state[name])
+
+
+def _named(terms: Sequence[Term]) -> dict[str, Term]:
+    named: dict[str, Term] = {}
+    for position, term in enumerate(terms, 1):
+        name = TERMS.name_of(type(term)) or getattr(term, "__name__", type(term).__name__.lower())
+        named[f"{name}_{position}" if name in named else name] = term
+    return named
+
+
+def default_objective(model: nn.Module, threat: Threat) -> Objective:
+    """Train a Lipschitz network for l2 certificates, and any other model against PGD."""
+    constrained = any(isinstance(module, Constrained) for module in model.modules())
+    if constrained and threat.norm == "l2":
+        return Objective([Fit(margin="fixed", offset=0.25, temperature=0.2)])
+    return Objective([Fit(on="adversarial", temperature=0.2 if constrained else 1.0)], PGD())

@@ -1,0 +1,111 @@
+"""From a recipe to objects, and from objects back to the recipe that describes them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from margrave.attacks.base import ATTACKS
+from margrave.core.errors import InputError
+from margrave.core.registry import Registry, checked_options
+from margrave.core.threat import Threat
+from margrave.data.loading import load_data
+from margrave.data.split import Data
+from margrave.layers.low_rank.convert import to_low_rank
+from margrave.models.registry import ARCHITECTURES
+from margrave.objectives.objective import Objective, default_objective
+from margrave.objectives.step import TERMS
+from margrave.optim.registry import OPTIMIZERS
+from margrave.recipes.reading import terms_of
+from margrave.recipes.schema import Recipe
+
+Loader = Callable[[str], nn.Module]
+
+
+def build_data(recipe: Recipe) -> Data:
+    return load_data(
+        recipe.data.source, **checked_options(load_data, recipe.data.options, "[data]")
+    )
+
+
+def build_threat(recipe: Recipe, data: Data) -> Threat:
+    return Threat(recipe.threat.norm, recipe.threat.radius, box=data.box, scale=data.scale)
+
+
+def build_model(recipe: Recipe, data: Data, load_run: Loader) -> nn.Module:
+    table = recipe.model
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(recipe.train.seed)
+        if recipe.train.init:
+            model = load_run(recipe.train.init)
+        else:
+            model = ARCHITECTURES[table.name](data.input_shape, len(data.classes), **table.options)
+        if table.low_rank is not None and "low_rank" not in getattr(model, "blueprint", {}):
+            to_low_rank(model, **checked_options(to_low_rank, table.low_rank, "[model.low_rank]"))
+    return model
+
+
+def build_objective(
+    recipe: Recipe, model: nn.Module, threat: Threat, load_run: Loader
+) -> Objective:
+    terms = {}
+    for label, name, options in terms_of(recipe):
+        if "teacher" in options:
+            options["teacher"] = load_run(str(options["teacher"]))
+        terms[label] = TERMS.build(name, **options)
+    table = recipe.objective
+    adversary = table.adversary and ATTACKS.build(table.adversary.name, **table.adversary.options)
+    if not terms and adversary:
+        terms["fit"] = TERMS.build("fit", on="adversarial")
+    if not terms:
+        return default_objective(model, threat)
+    return Objective(terms, adversary, power_iterations=table.power_iterations)
+
+
+def build_optimizer(recipe: Recipe, model: nn.Module) -> Optimizer:
+    try:
+        return OPTIMIZERS.build(recipe.optimizer.name, model, **recipe.optimizer.options)
+    except ValueError as error:
+        raise InputError(f"[optimizer] {error}") from error
+
+
+def describe(
+    model: nn.Module, data: Data, threat: Threat, objective: Objective, optimizer: Optimizer
+) -> dict[str, Any]:
+    """Describe a run made from Python in the tables of a recipe.
+
+    What no recipe can name, such as a user's own class, stands under its Python name.
+    """
+    blueprint = getattr(model, "blueprint", {"name": type(model).__name__, "options": {}})
+    terms = {label: _described(term, TERMS) for label, term in objective.terms.items()}
+    tables = {
+        "data": {"source": data.source or "given in Python", **(data.options or {})},
+        "model": {"name": blueprint["name"], **blueprint["options"]},
+        "threat": {"norm": threat.norm, "radius": threat.radius},
+        "objective": {
+            "terms": terms,
+            "adversary": objective.adversary and _described(objective.adversary, ATTACKS),
+            "power_iterations": objective.power_iterations,
+        },
+        "optimizer": {"name": type(optimizer).__name__, **optimizer.defaults},
+    }
+    tables["model"]["low_rank"] = blueprint.get("low_rank")
+    return toml_values(tables)
+
+
+def _described(part: Any, registry: Registry[Any]) -> dict[str, Any]:
+    name = registry.name_of(type(part)) or getattr(part, "__name__", type(part).__name__)
+    fields = dataclasses.fields(part) if dataclasses.is_dataclass(part) else ()
+    return {"name": name} | {each.name: getattr(part, each.name) for each in fields if each.init}
+
+
+def toml_values(value: Any) -> Any:
+    """Drop what is None, and stand a type's name in for a value that TOML cannot hold."""
+    if isinstance(value, dict):
+        return {str(key): toml_values(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [toml_values(item) for item in value]
+    return value if isinstance(value, str | int | float) else type(value).__name__

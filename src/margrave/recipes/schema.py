@@ -1,0 +1,95 @@
+"""The tables of a recipe. Keys that belong to a model, term, attack or optimizer are its own."""
+
+from fractions import Fraction
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveInt
+
+from margrave.core.schema import Strict
+from margrave.core.threat import Effort, Norm
+from margrave.data.augmentation import Augmentation
+from margrave.training.settings import Settings
+
+VERSION = 1
+
+
+def parse_radius(value: Any) -> Any:
+    """Read a radius given as text, such as "0.5" or "36/255"."""
+    if not isinstance(value, str):
+        return value
+    above, slash, below = value.partition("/")
+    try:
+        return float(Fraction(float(above)) / Fraction(float(below) if slash else 1))
+    except (ValueError, ZeroDivisionError, OverflowError):
+        raise ValueError("give a finite number, or a fraction such as 36/255") from None
+
+
+class Open(Strict):
+    """A table whose further keys are the keyword-only arguments of a definition."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Named(Open):
+    name: str
+
+
+class GeneratedTable(Strict):
+    source: str
+    share: Annotated[float, Field(gt=0, lt=1)]
+    augment: Augmentation = Augmentation()
+
+
+class DataTable(Open):
+    source: str
+    augment: Augmentation = Augmentation()
+    generated: GeneratedTable | None = None
+
+
+class ModelTable(Open):
+    name: str = "bronet"
+    low_rank: dict[str, Any] | None = None
+
+
+class ThreatTable(Strict):
+    norm: Norm = "l2"
+    radius: Annotated[NonNegativeFloat, BeforeValidator(parse_radius)]
+
+
+class ObjectiveTable(Strict):
+    terms: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    adversary: Named | None = None
+    power_iterations: PositiveInt = 1
+
+
+class OptimizerTable(Open):
+    name: str = "adam"
+
+
+class TrainTable(Settings):
+    init: str | None = None
+
+
+class JudgementTable(Strict):
+    effort: Effort = "default"
+    limit: PositiveInt | None = None
+
+
+class Recipe(Strict):
+    version: int = VERSION
+    data: DataTable
+    model: ModelTable = ModelTable()
+    threat: ThreatTable
+    objective: ObjectiveTable = ObjectiveTable()
+    optimizer: OptimizerTable = OptimizerTable()
+    train: TrainTable = TrainTable()
+    certify: JudgementTable = JudgementTable()
+    audit: JudgementTable = JudgementTable()
+
+    def values(self) -> dict[str, Any]:
+        """Return the recipe as TOML values, with its defaults written out."""
+        return self.model_dump(mode="json", exclude_none=True)

@@ -1,0 +1,68 @@
+"""Open a run's model and data. Nothing in the folder is ever executed."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from margrave.core.errors import InputError
+from margrave.core.files import check_version, read_tensors
+from margrave.core.judging import placement
+from margrave.data.loading import load_data
+from margrave.data.split import Data
+from margrave.layers.low_rank.convert import restore_low_rank
+from margrave.models.registry import ARCHITECTURES
+from margrave.runs.folder import VERSION, RunFolder
+
+
+def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> nn.Module:
+    """Return a run's trained model, in evaluation mode. It takes raw inputs.
+
+    If the run trained a class of your own, pass a fresh instance as ``model`` to be filled.
+    """
+    run = RunFolder(Path(folder))
+    blueprint = run.facts()["model"]
+    if not run.weights.exists() and any(path.exists() for path in run.checkpoints.paths):
+        raise InputError(f"Training in {run.path} has not finished. Continue it with --resume.")
+    weights, metadata = read_tensors(run.weights)
+    stated = metadata.get("version", str(VERSION))
+    check_version(int(stated) if stated.isdecimal() else None, VERSION, run.weights)
+    if model is None:
+        model = _rebuilt(blueprint, run)
+        dtypes = [each.dtype for each in weights.values() if each.is_floating_point()]
+        if dtypes and dtypes[0] != placement(model)[1]:
+            model.to(dtypes[0])
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"{run.weights} does not fit the model: {error}") from error
+    return model.eval()
+
+
+def _rebuilt(blueprint: dict[str, Any] | None, run: RunFolder) -> nn.Module:
+    if blueprint is None:
+        raise InputError(
+            f"{run.path} trained a model of your own class. In Python, pass an instance: "
+            "margrave.load(folder, model=MyModel()). On the command line, name its factory as "
+            f"package.module:factory, with --weights {run.weights}."
+        )
+    try:
+        factory, shape = ARCHITECTURES[blueprint["name"]], tuple(blueprint["input_shape"])
+        classes, options = blueprint["classes"], dict(blueprint["options"])
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{run.path / 'run.json'} is damaged: bad model entry {error}.") from error
+    with torch.random.fork_rng([]):
+        model = factory(shape, classes, **options)
+        if "low_rank" in blueprint:
+            restore_low_rank(model, blueprint["low_rank"])
+    return model
+
+
+def load_run_data(facts: dict[str, Any], source: str | None = None) -> Data:
+    """Load the run's data, split as it was in training, or the like from ``source``."""
+    source = source or facts["data"]["source"]
+    if source is None:
+        raise InputError("This run was given its data in Python. Name the data with --data.")
+    return load_data(source, **facts["data"]["options"])

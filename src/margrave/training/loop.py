@@ -1,0 +1,250 @@
+"""The training loop: load, step, validate, save."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from margrave.core import collectives
+from margrave.core.errors import InputError
+from margrave.core.judging import count_classes, own_random_state, to_model
+from margrave.core.progress import note, progress
+from margrave.core.threat import Threat
+from margrave.data.split import Split
+from margrave.objectives.objective import Objective
+from margrave.objectives.step import Progress
+from margrave.training.batches import Batches, Source
+from margrave.training.checkpoints import Checkpoints
+from margrave.training.interrupts import Interrupted, deferred_signals
+from margrave.training.settings import Settings
+from margrave.training.stepping import Stepper
+from margrave.training.validation import validate
+
+History = list[dict[str, Any]]
+
+
+@dataclass
+class Position:
+    """What a run has done so far. ``sums`` and ``counts`` are this epoch's logs."""
+
+    step: int = 0
+    history: History = field(default_factory=list)
+    sums: dict[str, Any] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    best_score: float = -1.0
+    best_epoch: int | None = None
+    best_weights: dict[str, Tensor] | None = None
+
+
+class Trainer:
+    """Checks everything when it is built, so that bad input stops before any training."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: Objective,
+        optimizer: Optimizer,
+        threat: Threat,
+        settings: Settings,
+        *,
+        real: Source,
+        generated: Source | None,
+        validation: Split | None,
+    ) -> None:
+        self.model, self.objective, self.optimizer = model, objective, optimizer
+        self.threat, self.settings, self.validation = threat, settings, validation
+        inputs, labels = real.split.batch(slice(2))
+        inputs = to_model(inputs, model)
+        classes = count_classes(model, inputs)
+        for split in filter(None, (real.split, generated and generated.split, validation)):
+            split.check_labels(classes)
+            if split.stored.is_floating_point():
+                for chunk, _ in split.batches(4096):
+                    threat.check(chunk)
+            else:
+                threat.check(split.batch(slice(256))[0])
+        if not self._is_finite():
+            raise InputError("The model holds NaN or infinite weights before training.")
+        objective.prepare(model, inputs, labels.to(inputs.device), threat)
+        self.batches = Batches(real, generated, settings, inputs, classes)
+        self.steps = settings.epochs * self.batches.per_epoch
+        self.select = self._criterion()
+        self.stepper = Stepper(model, objective, optimizer, self.batches, settings)
+        self.position = Position()
+
+    def _criterion(self) -> str:
+        select, estimated = self.settings.select, self.objective.estimator is not None
+        if select == "auto":
+            if not self.validation:
+                return "last"
+            return "attacked" if self.objective.adversary else "estimated" if estimated else "last"
+        if select != "last" and not self.validation:
+            raise InputError(f"select={select!r} needs validation examples, and there are none.")
+        if select == "estimated" and not estimated:
+            raise InputError('select="estimated" needs a term that uses a Lipschitz estimate.')
+        return select
+
+    def fit(self, checkpoints: Checkpoints | None, after_epoch: Callable[[History], None]) -> None:
+        """Train to the end, and leave the model in evaluation mode with the chosen weights."""
+        if checkpoints and (state := collectives.on_main(checkpoints.load)):
+            self._restore(state)
+            note(f"Resuming at step {self.position.step + 1} of {self.steps}.")
+        # Modules that the user froze inside a training model, such as BatchNorm, stay frozen.
+        if not self.model.training:
+            self.model.train()
+        try:
+            with own_random_state(self.stepper.device), deferred_signals() as signals:
+                self._run(checkpoints, after_epoch, signals)
+        finally:
+            self.stepper.set_rates(1.0)
+            self.model.zero_grad()
+        if self.position.best_weights is not None:
+            self.model.load_state_dict(self.position.best_weights)
+        self.model.eval()
+
+    def _run(
+        self,
+        checkpoints: Checkpoints | None,
+        after_epoch: Callable[[History], None],
+        signals: list[int],
+    ) -> None:
+        position, last_save = self.position, time.monotonic()
+        with progress("Training", self.steps, position.step) as advance:
+            while position.step < self.steps:
+                self._step()
+                advance(1)
+                ends_epoch = position.step % self.batches.per_epoch == 0
+                if ends_epoch:
+                    self._end_epoch()
+                overdue = time.monotonic() - last_save >= self.settings.checkpoint_seconds
+                # All processes must agree to save or stop, though only one may have cause to.
+                due, signal = map(
+                    max, zip(*collectives.gather((overdue, max([0, *signals]))), strict=True)
+                )
+                if checkpoints and (due or signal or ends_epoch):
+                    self._save(checkpoints)
+                    last_save = time.monotonic()
+                if ends_epoch:
+                    after_epoch(position.history)
+                if signal:
+                    raise Interrupted(signal)
+
+    def _progress(self, step: int) -> Progress:
+        return Progress(step // self.batches.per_epoch, self.settings.epochs, step, self.steps)
+
+    def _step(self) -> None:
+        position, clocks = self.position, _clocks()
+        now = self._progress(position.step)
+        radius = self.threat.radius * self.settings.radius_factor(now.fraction)
+        logs = self.stepper(now, self.threat.at(radius))
+        for name, value in (logs | _clocks(since=clocks)).items():
+            position.sums[name] = position.sums.get(name, 0.0) + value
+            position.counts[name] = position.counts.get(name, 0) + 1
+        position.step += 1
+
+    def _pool_logs(self) -> None:
+        """Move every process's sums to the main one."""
+        pooled: Counter[str] = Counter()
+        for sums in collectives.gather({k: float(v) for k, v in self.position.sums.items()}):
+            pooled.update(sums)
+        self.position.sums = dict(pooled) if collectives.is_main() else {}
+
+    def _end_epoch(self) -> None:
+        position, clocks = self.position, _clocks()
+        now = self._progress(position.step - 1)
+        if end_epoch := getattr(self.optimizer, "end_epoch", None):
+            end_epoch()
+        if not self._is_finite():
+            raise self.stepper.divergence(now)
+        scores = self._validate()
+        for name, spent in _clocks(since=clocks).items():
+            position.sums[name] += spent
+        self._pool_logs()
+        row = {
+            "epoch": now.epoch + 1,
+            "lr": float(self.optimizer.param_groups[0]["lr"]),
+            "radius": self.threat.radius * self.settings.radius_factor(now.fraction),
+            **{
+                name: total if name in clocks else total / position.counts.get(name, 1)
+                for name, total in position.sums.items()
+            },
+            **getattr(self.optimizer, "metrics", dict)(),
+            **scores,
+        }
+        position.history.append(collectives.on_main(lambda: row))
+        position.sums, position.counts = {}, {}
+        score = scores.get(f"validation_{self.select}_accuracy")
+        if score is not None and score >= position.best_score:
+            position.best_score, position.best_epoch = score, now.epoch + 1
+            weights = self.model.state_dict()
+            position.best_weights = {
+                name: each.to("cpu", copy=True) for name, each in weights.items()
+            }
+        note(_epoch_line(position.history[-1], self.settings.epochs))
+
+    def _validate(self) -> dict[str, float]:
+        # BatchNorm's statistics differ between processes; those of the main one are kept.
+        if collectives.world_size() > 1:
+            buffers = list(self.model.buffers())
+            kept = collectives.on_main(lambda: [buffer.cpu() for buffer in buffers])
+            for buffer, values in zip(buffers, kept, strict=True):
+                buffer.copy_(values)
+        if not self.validation:
+            return {}
+        attacks = self.objective.adversary is not None or self.select == "attacked"
+        return validate(
+            self.model,
+            self.validation,
+            self.threat,
+            batch_size=-(-self.settings.batch_size // self.settings.accumulate),
+            estimator=self.objective.estimator,
+            attacked_examples=self.settings.attacked_examples if attacks else 0,
+        )
+
+    def _is_finite(self) -> bool:
+        return all(tensor.isfinite().all() for tensor in self.model.parameters())
+
+    def _parts(self) -> dict[str, Any]:
+        return {"model": self.model, "optimizer": self.optimizer, "objective": self.objective}
+
+    def _save(self, checkpoints: Checkpoints) -> None:
+        if not self._is_finite():
+            raise self.stepper.divergence(self._progress(self.position.step - 1))
+        self._pool_logs()
+        state = {name: part.state_dict() for name, part in self._parts().items()}
+        collectives.on_main(lambda: checkpoints.save({**state, "position": vars(self.position)}))
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        try:
+            for name, part in self._parts().items():
+                part.load_state_dict(state[name])
+            self.position = Position(**state["position"])
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise InputError(f"The checkpoint does not fit this model: {error}") from error
+        if not collectives.is_main():
+            self.position.sums = {}
+
+
+def _clocks(since: dict[str, float] | None = None) -> dict[str, float]:
+    """Read the clocks so that sums over the processes give wall time and total CPU time."""
+    now = {
+        "seconds": time.monotonic() / collectives.world_size(),
+        "cpu_seconds": time.process_time(),
+    }
+    return {name: value - since[name] for name, value in now.items()} if since else now
+
+
+def _epoch_line(row: dict[str, Any], epochs: int) -> str:
+    scores = [
+        f"{name.split('_')[1]} {value:.1%}"
+        for name, value in row.items()
+        if name.startswith("validation_")
+    ]
+    validation = f"  validation: {', '.join(scores)}" if scores else ""
+    return (
+        f"Epoch {row['epoch']}/{epochs}  loss {row['loss']:.4g}{validation}  {row['seconds']:.1f} s"
+    )

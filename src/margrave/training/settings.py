@@ -1,0 +1,65 @@
+"""The settings of a training run, and the schedules that they describe."""
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from margrave.core.schema import Strict
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+def _in_order(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    if not points or points != sorted(points, key=lambda point: point[0]):
+        raise ValueError("give [fraction of the run, factor] pairs in rising order of fraction")
+    return points
+
+
+Points = Annotated[list[tuple[Fraction, NonNegativeFloat]], AfterValidator(_in_order)]
+
+
+class Settings(Strict):
+    """The table ``[train]`` and the keywords of ``margrave.train``; see docs/recipes.md."""
+
+    epochs: PositiveInt = 20
+    batch_size: PositiveInt = 128
+    accumulate: PositiveInt = 1
+    limit: PositiveInt | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+    schedule: Literal["cosine", "linear", "geometric", "constant"] | Points = "cosine"
+    warmup: Fraction = 0.05
+    decay_from: Fraction = 0.0
+    final_lr: Fraction = 1e-3
+    clip_norm: PositiveFloat | None = None
+    radius_schedule: Points = [(0.0, 1.0)]
+
+    select: Literal["auto", "last", "clean", "estimated", "attacked"] = "auto"
+    attacked_examples: PositiveInt = 500
+
+    precision: Literal["full", "bfloat16"] = "full"
+    compile: bool = False
+    tensorboard: bool = False
+    checkpoint_seconds: NonNegativeFloat = 60.0
+
+    def rate_factor(self, step: int, steps: int) -> float:
+        """Return the learning rate at ``step`` as a share of the optimizer's own."""
+        fraction = step / steps
+        if fraction < self.warmup:
+            return min(1.0, (step + 1) / (self.warmup * steps))
+        if isinstance(self.schedule, list):
+            return [1.0, *(factor for start, factor in self.schedule if start <= fraction)][-1]
+        start = max(self.warmup, self.decay_from)
+        if self.schedule == "constant" or fraction <= start:
+            return 1.0
+        done = (fraction - start) / (1 - start)
+        if self.schedule == "geometric":
+            return self.final_lr**done
+        left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.final_lr + (1 - self.final_lr) * left
+
+    def radius_factor(self, fraction: float) -> float:
+        """Return the training radius as a share of the threat's: linear between the points."""
+        return float(np.interp(fraction, *zip(*self.radius_schedule, strict=True)))

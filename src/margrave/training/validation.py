@@ -1,0 +1,66 @@
+"""Scores on the validation split, for curves and for choosing an epoch. None is a proof."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Generator, Tensor, nn
+
+from margrave.attacks.pgd import PGD
+from margrave.core import collectives
+from margrave.core.judging import judging, logits_of, to_model
+from margrave.core.threat import Threat
+from margrave.data.split import Split
+from margrave.lipschitz.estimates import Estimator
+
+# Never the training adversary: one that stops early would flatter the model.
+FULL_ATTACK = PGD(steps=20, loss="margin")
+
+
+def validate(
+    model: nn.Module,
+    split: Split,
+    threat: Threat,
+    *,
+    batch_size: int,
+    estimator: Estimator | None,
+    attacked_examples: int,
+) -> dict[str, float]:
+    """Return the clean accuracy, and the estimated and attacked ones where they are asked for."""
+    generator = Generator().manual_seed(0)
+
+    def clean_and_estimated(inputs: Tensor, labels: Tensor) -> Tensor:
+        with torch.no_grad():
+            logits = logits_of(model, inputs)
+            reach = threat.radius * estimate.pairs(labels) if estimate else 0
+        return torch.stack([each.argmax(1) == labels for each in (logits, logits + reach)])
+
+    def survives(inputs: Tensor, labels: Tensor) -> Tensor:
+        found = FULL_ATTACK(model, inputs, labels, threat, generator=generator).points
+        with torch.no_grad():
+            clean, attacked = (logits_of(model, each).argmax(1) for each in (inputs, found))
+        return ((clean == labels) & (attacked == labels))[None]
+
+    with judging(model):
+        with torch.no_grad():
+            estimate = estimator(advance=False) if estimator else None
+        clean, estimated = _shares(model, split, batch_size, clean_and_estimated, 2)
+        scores = {"clean": clean} | ({"estimated": estimated} if estimate else {})
+        if attacked_examples:
+            first = split.subset(slice(attacked_examples))
+            (scores["attacked"],) = _shares(model, first, batch_size, survives, 1)
+    return {f"validation_{name}_accuracy": score for name, score in scores.items()}
+
+
+def _shares(
+    model: nn.Module,
+    split: Split,
+    batch_size: int,
+    tests: Callable[[Tensor, Tensor], Tensor],
+    count: int,
+) -> list[float]:
+    """Return the share of examples that pass each of ``count`` tests, each example seen once."""
+    passed = torch.zeros(count, dtype=torch.float64)
+    for inputs, labels in split.subset(collectives.share(len(split))).batches(batch_size):
+        inputs = to_model(inputs, model)
+        passed += tests(inputs, labels.to(inputs.device)).sum(1).cpu()
+    return (collectives.total(passed) / len(split)).tolist()
