@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from margrave.core.errors import InputError
+from margrave.lipschitz.estimates import Estimator
+from margrave.models.registry import ARCHITECTURES
+
+SMALL = {
+    "mlp": {},
+    "convnet": {"convolutions": [[4, 3, 1], [4, 5, 2]], "widths": []},
+    "4c3f": {},
+    "6c2f": {},
+    "small-cnn": {},
+    "resnet18": {},
+    "wide-resnet": {"depth": 10, "width": 1, "activation": "softplus"},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "classes", "published"),
+    [
+        ("4c3f", (1, 28, 28), 10, 1_974_762),
+        ("6c2f", (3, 32, 32), 10, 733_866),
+        ("8c2f", (3, 64, 64), 200, 4_342_984),
+        ("small-cnn", (3, 32, 32), 10, 1_639_282),
+        ("resnet18", (3, 32, 32), 10, 11_173_962),
+        ("wide-resnet", (3, 32, 32), 10, 46_160_474),
+    ],
+)
+def test_sizes_match_the_published_networks(name, shape, classes, published):
+    model = ARCHITECTURES[name](shape, classes)
+    assert sum(each.numel() for each in model.parameters()) == published
+    assert model.eval()(torch.rand(1, *shape)).shape == (1, classes)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_normalisation_is_inside_and_odd_shapes_work(name):
+    def build(**statistics):
+        torch.manual_seed(0)
+        return ARCHITECTURES[name]((2, 9, 13), 3, **SMALL[name], **statistics).eval()
+
+    inputs = torch.rand(2, 2, 9, 13)
+    standardised = (inputs - torch.tensor([0.1, 0.6]).view(2, 1, 1)) / 0.25
+    assert torch.allclose(build(mean=[0.1, 0.6], std=0.25)(inputs), build()(standardised))
+
+
+@pytest.mark.parametrize("name", ["mlp", "convnet", "wide-resnet"])
+def test_estimates_reach_every_weight(name):
+    model = ARCHITECTURES[name]((2, 8, 8), 3, **SMALL[name])
+    Estimator(model, (2, 8, 8))().pairs(torch.arange(3)).sum().backward()
+    assert all(each.grad.any() for key, each in model.named_parameters() if key.endswith("weight"))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options", "cause"),
+    [
+        ("8c2f", (1, 8, 8), {}, "too small"),
+        ("convnet", (30,), {}, "takes images"),
+        ("convnet", (1, 8, 8), {"convolutions": [[4, 3, 0]]}, "strides"),
+        ("mlp", (30,), {"widths": [0]}, "width"),
+        ("mlp", (30,), {"mean": [0.0, 1.0]}, "mean and std"),
+        ("wide-resnet", (3, 8, 8), {"depth": 32}, "depth"),
+    ],
+)
+def test_impossible_networks_are_refused(name, shape, options, cause):
+    with pytest.raises(InputError, match=cause):
+        ARCHITECTURES[name](shape, 10, **options)
