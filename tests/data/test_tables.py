@@ -143,6 +143,16 @@ def test_a_column_that_may_be_an_identifier_is_pointed_out(tmp_path):
         assert_clean(loaded(tmp_path, with_column("mrn", range(30)), drop="MRN", test=1))
 
 
+def test_an_empty_last_column_is_not_the_label(tmp_path):
+    with pytest.warns(MargraveWarning, match="empty: notes"):
+        assert_clean(loaded(tmp_path, CLEAN.replace("kind", "kind,notes"), test=1))
+
+
+def test_a_label_that_occurs_once_is_pointed_out(tmp_path):
+    with pytest.warns(MargraveWarning, match="Malni"):
+        loaded(tmp_path, changed(8, 3, "Malni"))
+
+
 def test_named_label_and_whole_numbers_in_order(tmp_path):
     text = with_column("grade", ["10", "2.0", "-1"] * 10)
     data = loaded(tmp_path, text, label="Grade", drop=["kind"], test=1)

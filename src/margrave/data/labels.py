@@ -21,8 +21,8 @@ def tidy(name: str) -> str:
 
 
 def key_of(name: str) -> str:
-    """Return what two spellings of a name share: letter case and spacing do not count."""
-    return tidy(name).casefold()
+    """Return what two spellings of a name share: letter case, width and spacing do not count."""
+    return tidy(unicodedata.normalize("NFKC", name).replace("_", " ")).casefold()
 
 
 def numbered(count: int) -> tuple[str, ...]:

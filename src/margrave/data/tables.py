@@ -90,6 +90,8 @@ def _roles(table: Table, label: str | None, drop: Sequence[str]) -> tuple[int, l
     path = table.sheet.path
     dropped = {table.find(name) for name in drop}
     kept = {at: name for at, name in table.names.items() if at not in dropped}
+    if empty := _empty_columns(table, kept):
+        _warn(f"Left out of {path} as empty: {', '.join(kept.pop(at) for at in empty)}.")
     identifiers = {at for at, name in kept.items() if IDENTIFIER.fullmatch(name)}
     named = [at for at, name in kept.items() if key_of(name) in LABEL_NAMES]
     if label is None and len(named) > 1:
@@ -103,9 +105,16 @@ def _roles(table: Table, label: str | None, drop: Sequence[str]) -> tuple[int, l
     if not features:
         raise InputError(f"{path} needs a label column and at least one column of features.")
     if left_out := [kept[at] or "(unnamed)" for at in sorted(identifiers - {label_at})]:
-        message = f"Left out of {path} as identifiers: {', '.join(left_out)}. Rename one to use it."
-        warnings.warn(message, MargraveWarning, stacklevel=2)
+        _warn(f"Left out of {path} as identifiers: {', '.join(left_out)}. Rename one to use it.")
     return label_at, features
+
+
+def _empty_columns(table: Table, names: Mapping[int, str]) -> list[int]:
+    empty = [at for at, name in names.items() if key_of(name) not in LABEL_NAMES]
+    for _, cells in table.rows():
+        if not (empty := [at for at in empty if cells[at] == ""]):
+            break
+    return empty
 
 
 def _labels(table: Table, position: int) -> list[str]:
@@ -127,6 +136,8 @@ def _labels(table: Table, position: int) -> list[str]:
         if not table.has_header and counts[key_of(labels[0])] == 1:
             cause = f"only this row has the label {labels[0]!r}. If it is a header, call that "
             raise table.refusal(table.start, position, cause + "column label.")
+        if lone := [label for label in labels if counts[key_of(label)] == 1]:
+            _warn(f"In {table.sheet.path}, these labels occur once. Misspelt? {lone[:10]}")
     return labels
 
 
@@ -135,8 +146,11 @@ def _warn_of_counters(values: Tensor, features: Sequence[str], path: Path) -> No
         return
     whole = (values == values.round()).all(0).nonzero().flatten().tolist()
     if names := [features[at] for at in whole if len(values[:, at].unique()) == len(values)]:
-        message = (
+        _warn(
             f"In {path}, every row has another whole number in {', '.join(names)}. If these are "
             f"identifiers and not measurements, leave them out with data.drop={names}."
         )
-        warnings.warn(message, MargraveWarning, stacklevel=2)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, MargraveWarning, stacklevel=3)

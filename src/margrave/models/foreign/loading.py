@@ -1,0 +1,96 @@
+"""Recognise a foreign model by its name, and open it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from margrave.core.errors import InputError
+from margrave.core.progress import note
+from margrave.layers.standardise import Standardise
+from margrave.models.foreign.about import About
+from margrave.models.foreign.checkpoints import call_factory, load_weights
+from margrave.models.foreign.onnx.reading import read_onnx
+from margrave.models.huggingface import load_classifier
+
+FACTORY = re.compile(r"[\w.]+:[\w.]+")
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_PREFIX = "hf:"
+WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+
+Statistic = float | Sequence[float] | None
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A model in evaluation mode that takes raw inputs, and what its files say about it."""
+
+    model: nn.Module
+    about: About
+
+
+def load_foreign(
+    name: str | Path,
+    *,
+    weights: str | Path | None = None,
+    mean: Statistic = None,
+    std: Statistic = None,
+    input_shape: Sequence[int] | None = None,
+) -> Foreign:
+    """Open an ONNX file, ``package.module:factory`` or a Hugging Face folder or name.
+
+    The model is given ``(x - mean) / std``. ``input_shape``, that of the data, lets an ONNX
+    file with another layout, or with no fixed size, take them.
+    """
+    name, path = str(name), Path(name).expanduser()
+    is_factory = FACTORY.fullmatch(name) and not name.startswith(HUB_PREFIX) and not path.exists()
+    if weights is not None and not is_factory:
+        raise InputError(f"--weights goes with a model named package.module:factory, not {name}.")
+    if is_factory:
+        model, about = call_factory(name), About()
+        if weights is None:
+            note(f"No --weights were given, so the model is as {name} returns it.")
+        else:
+            load_weights(model, Path(weights).expanduser())
+    elif path.is_file():
+        _refuse_other_files(path)
+        model, about = read_onnx(path, input_shape)
+    elif name.startswith(HUB_PREFIX) or (path / "config.json").is_file() or _is_hub_name(name):
+        model, shape, classes = load_classifier(name.removeprefix(HUB_PREFIX))
+        about = About(input_shape=shape, classes=classes)
+    else:
+        raise InputError(
+            f"There is no model at {name}. Give a run folder, an .onnx file, "
+            "package.module:factory with --weights, or a Hugging Face folder or name."
+        )
+    if mean is not None or std is not None:
+        standardise = Standardise(0.0 if mean is None else mean, 1.0 if std is None else std)
+        _check_channels(standardise, input_shape or about.input_shape)
+        model = nn.Sequential(standardise, model)
+    return Foreign(model.eval(), about)
+
+
+def _is_hub_name(name: str) -> bool:
+    """Take owner/model for a hub name, unless it looks like a mistyped path."""
+    owner = Path(name).parent
+    named_as_file = name.endswith((".onnx", ".pt2", *WEIGHT_SUFFIXES))
+    is_local = owner.exists() or owner.name == "runs"
+    return bool(HUB_NAME.fullmatch(name)) and not is_local and not named_as_file
+
+
+def _refuse_other_files(path: Path) -> None:
+    if path.suffix.lower() in WEIGHT_SUFFIXES:
+        raise InputError(
+            f"{path} is read only as weights. Name the code that builds the model too: "
+            f"package.module:factory --weights {path}"
+        )
+    if path.suffix.lower() == ".pt2":
+        raise InputError(f"Opening {path} could run code from it. Give the model as an .onnx file.")
+
+
+def _check_channels(standardise: Standardise, shape: Sequence[int] | None) -> None:
+    for flag, values in (("--mean", standardise.mean), ("--std", standardise.std)):
+        if shape and len(values) not in (1, shape[0]):
+            raise InputError(f"{flag} has {len(values)} values, but needs 1 or {shape[0]}.")
