@@ -104,3 +104,14 @@ def test_pickles_damaged_weights_and_bundled_code_are_refused(folder):
     with pytest.raises(InputError, match="never used"):
         load_classifier(folder)
     assert not (folder / "ran").exists()
+
+
+def test_smaller_patches_see_what_the_original_sees_in_an_enlarged_image(folder):
+    pixels = torch.rand(2, 3, 4, 4)
+    enlarged = pixels.repeat_interleave(2, 2).repeat_interleave(2, 3)
+    model = huggingface((3, 4, 4), 3, checkpoint=folder, patch=1).eval()
+    assert torch.allclose(model(pixels), load_classifier(folder).model(enlarged), atol=1e-5)
+    other_grid = huggingface((1, 6, 10), 3, checkpoint=folder, patch=2)
+    assert other_grid(torch.rand(2, 1, 6, 10)).shape == (2, 3)
+    with pytest.raises(InputError, match="must divide"):
+        huggingface((3, 6, 6), 3, checkpoint=folder, patch=3)

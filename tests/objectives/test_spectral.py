@@ -54,6 +54,9 @@ def test_worked_blocks(blocks, total):
     model = with_query([[3, 0, 0, 0], [0, 0, 4, 0], [0, 1, 0, 0], [0, 0, 0, 2]], 2)
     penalty = SpectralPenalty(query=1, key=0, value=0, blocks=blocks)
     assert converged(penalty, model) == pytest.approx(total)
+    # The penalty is homogeneous of degree 2, and only a gradient in the right places shows it.
+    penalty(model).backward()
+    assert (model.query.weight.grad * model.query.weight).sum().item() == pytest.approx(2 * total)
 
 
 def test_value_and_gradient_equal_those_of_an_svd_over_mixed_layouts():

@@ -259,9 +259,7 @@ def test_a_mobilenet_converts_and_learns(capsys):
 
 def test_a_resnet50_converts_and_takes_a_step():
     transformers = pytest.importorskip("transformers")
-    # ResNet-50's blocks at a quarter of its width; the benchmark converts the real one.
-    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[64, 128, 256, 512])
-    model = to_low_rank(transformers.ResNetForImageClassification(config))
+    model = to_low_rank(transformers.ResNetForImageClassification(transformers.ResNetConfig()))
     assert sum(isinstance(each, LowRank) for each in model.modules()) == 54
     model(torch.rand(2, 3, 64, 64), labels=torch.tensor([0, 1])).loss.backward()
     CondLR(model).step()

@@ -17,6 +17,7 @@ from margrave.core.extras import require
 from margrave.core.progress import note
 from margrave.layers.standardise import Standardise
 from margrave.models.classic import image_shape
+from margrave.models.patches import with_smaller_patches
 from margrave.models.registry import architecture
 
 USUAL_SIDE = 224
@@ -60,16 +61,21 @@ def huggingface(
     classes: int,
     *,
     checkpoint: Annotated[str | Path, AfterValidator(lambda name: _absolute(str(name)))],
+    patch: int | None = None,
 ) -> nn.Module:
     """Load a pretrained image model by hub name or folder, to be trained on ``classes`` classes.
 
     Its head is kept if it has that many, and is new otherwise. Images of any size are resized
-    to the model's, and grey ones are repeated over its channels.
+    to the model's, and grey ones are repeated over its channels. With ``patch``, a ViT or DeiT
+    takes the images at their own size instead, in patches of that many pixels.
     """
-    channels, _, _ = image_shape("huggingface", input_shape)
+    channels, height, width = image_shape("huggingface", input_shape)
     model, untrained = _load(str(checkpoint), classes)
     if channels not in (1, model.input_shape[0]):
         raise InputError(f"{checkpoint} takes {model.input_shape[0]} channels, not {channels}.")
+    if patch is not None:
+        model.network = with_smaller_patches(model.network, patch, height, width)
+        model.input_shape = (model.input_shape[0], height, width)
     if untrained:
         note(f"These weights of {checkpoint} start untrained: {_some(untrained)}.")
     return model.train()

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -32,33 +33,62 @@ class _Stack:
     ) -> None:
         self.projections = [projection for projection, _ in members]
         self.rows, self.cuts = rows, cuts
-        count, _, columns = self._blocks().shape
+        weights = self.weights()
+        self.heights = [len(each) for each in weights]
+        count, _, columns = self._blocks(weights).shape
         strengths = [each for _, coefficients in members for each in coefficients]
-        self.coefficients = torch.tensor(strengths, dtype=torch.float64).view(count, 1, 1)
+        self.strengths = torch.tensor(strengths, dtype=torch.float64).view(count, 1, 1)
         self.left = torch.randn(count, 1, rows, generator=random).double()
         self.right = torch.randn(count, 1, columns, generator=random).double()
         self.nudge = NUDGE * self.right
 
-    def _blocks(self) -> Tensor:
-        joined = torch.cat([each.weight for each in self.projections])
+    def weights(self) -> list[Tensor]:
+        return [each.weight for each in self.projections]
+
+    def _blocks(self, weights: Sequence[Tensor]) -> Tensor:
+        joined = torch.cat(list(weights))
         blocks = joined.view(-1, self.rows, joined.shape[1])
         if self.cuts > 1:
             blocks = blocks.unflatten(2, (self.cuts, -1)).transpose(1, 2).flatten(0, 1)
         return blocks if blocks.dtype.itemsize >= 4 else blocks.float()
 
-    def penalty(self, advance: bool) -> Tensor:
-        """Return ``Σ λ ‖W v‖²``. With u = W v / ‖W v‖ it has the value and gradient of (uᵀW v)²."""
-        blocks = self._blocks()
-        if self.nudge.device != blocks.device or self.coefficients.dtype != blocks.dtype:
+    def split(self, blocks: Tensor) -> tuple[Tensor, ...]:
+        """Undo ``_blocks``."""
+        if self.cuts > 1:
+            blocks = blocks.unflatten(0, (-1, self.cuts)).transpose(1, 2)
+        return blocks.reshape(sum(self.heights), -1).split_with_sizes(self.heights)
+
+    def images(self, weights: Sequence[Tensor], advance: bool) -> Tensor:
+        """Return each W v, after one more iteration if asked."""
+        blocks = self._blocks(weights)
+        if self.nudge.device != blocks.device or self.nudge.dtype != blocks.dtype:
             self.left, self.right = self.left.to(blocks), self.right.to(blocks)
-            self.coefficients, self.nudge = self.coefficients.to(blocks), self.nudge.to(blocks)
-        if advance:
-            right = torch.baddbmm(self.nudge, self.left, blocks.detach())
-            self.right = right.div_(torch.linalg.vector_norm(right, dim=2, keepdim=True))
-        left = torch.bmm(blocks, self.right.mT).mT
-        if advance:
-            self.left = left.detach()
-        return (left.square() * self.coefficients).sum()
+            self.strengths, self.nudge = self.strengths.to(blocks), self.nudge.to(blocks)
+        if not advance:
+            return torch.bmm(self.right, blocks.mT)
+        right = torch.baddbmm(self.nudge, self.left, blocks)
+        self.right = right.div_(torch.linalg.vector_norm(right, dim=2, keepdim=True))
+        self.left = torch.bmm(self.right, blocks.mT)
+        return self.left
+
+
+class _SumOfSquares(torch.autograd.Function):
+    """``t Σ λ ‖W v‖²``, which is ``t Σ λ (uᵀW v)²``, with the gradient ``2 t λ (W v) vᵀ``.
+
+    One node in the graph, because on a small model autograd's bookkeeping outweighs the sums.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, stack: _Stack, advance: bool, t: float, *weights: Tensor) -> Tensor:
+        images = stack.images(weights, advance)
+        scaled = (images * stack.strengths).mul_(t)
+        ctx.saved = stack, scaled, stack.right
+        return (scaled * images).sum()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        stack, scaled, right = ctx.saved
+        return None, None, None, *stack.split(scaled.mT * (gradient + gradient) * right)
 
 
 @TERMS.register("spectral")
@@ -125,15 +155,20 @@ class SpectralPenalty:
 
         With ``advance=False``, and in the later batches of an accumulated step, the vectors stay.
         """
-        model = step if isinstance(step, nn.Module) else step.model
-        if model is not self._model:
-            self.prepare(model)
         if isinstance(step, Step):
             advance = advance and step.progress.first_batch
-        device = self._stacks[0].projections[0].weight.device
-        with full_precision(device):
-            first, *others = (stack.penalty(advance).to(device) for stack in self._stacks)
-        return self.weight * sum(others, first)
+            if self._model is None:  # A step's model may be a compiled wrapper of the prepared one.
+                self.prepare(step.model)
+        elif step is not self._model:
+            self.prepare(step)
+        parts = []
+        for stack in self._stacks:
+            weights = stack.weights()
+            device = weights[0].device
+            reduced = device.type != "cpu" or torch.is_autocast_enabled("cpu")
+            with full_precision(device) if reduced else nullcontext():
+                parts.append(_SumOfSquares.apply(stack, advance, self.weight, *weights))
+        return sum((each.to(parts[0].device) for each in parts[1:]), parts[0])
 
     def state_dict(self) -> dict[str, Any]:
         if self._early_state is not None:

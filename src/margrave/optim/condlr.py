@@ -40,7 +40,7 @@ class CondLR(UnconstrainedSGD):
     ) -> None:
         check_band(tolerance, centre)
         super().__init__(model, lr=lr, momentum=momentum, weight_decay=weight_decay)
-        self.param_groups[0].update(tolerance=tolerance, centre=centre)
+        self._configure(tolerance=tolerance, centre=centre)
 
     def _claim(self, model: nn.Module) -> tuple[list[Tensor], Group]:
         names, factors = factors_of(model, "usv", "CondLR")

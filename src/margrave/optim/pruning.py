@@ -20,7 +20,7 @@ class _Pruning(UnconstrainedSGD):
                 "compression must be at least 0 and below 1, and prune_after at least 1; "
                 f"got {compression} and {prune_after}."
             )
-        self.param_groups[0].update(compression=compression, prune_after=prune_after)
+        self._configure(compression=compression, prune_after=prune_after)
 
     def _constrain(self, group: Group) -> None:
         self._descend(group["params"], group)
@@ -98,7 +98,7 @@ class SVDPruning(_Pruning):
             )
         super().__init__(model, lr=lr, momentum=momentum, weight_decay=weight_decay)
         self._set_pruning(compression, prune_after)
-        self.param_groups[0].update(orthogonality=orthogonality, sparsity=sparsity)
+        self._configure(orthogonality=orthogonality, sparsity=sparsity)
 
     def _claim(self, model: nn.Module) -> tuple[list[Tensor], Group]:
         return factors_of(model, "diagonal", "SVDPruning")[1], {}

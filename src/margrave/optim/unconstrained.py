@@ -68,6 +68,11 @@ class UnconstrainedSGD(Optimizer):
         """Return the parameters that ``_constrain`` updates, and their group's own settings."""
         return [], {}
 
+    def _configure(self, **options: Any) -> None:
+        """Add settings to the claimed group, where schedulers and saved state find them."""
+        self.param_groups[0].update(options)
+        self.defaults.update(options)
+
     def _constrain(self, group: Group) -> None:
         raise NotImplementedError
 
