@@ -1,0 +1,1 @@
+"""How each allowed PyTorch operation becomes nodes of the graph. All others are refused."""

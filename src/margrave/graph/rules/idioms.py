@@ -1,0 +1,85 @@
+"""Operators that reach us in pieces which, one by one, have no bound."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+AVERAGES = ("avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "sum", "mean")
+
+
+@dataclass(frozen=True)
+class Idiom:
+    """A node that equals the activation ``name`` of ``source``.
+
+    With ``average`` it is ``(factor * average(source ** power)) ** (1 / power)`` instead.
+    """
+
+    source: fx.Node
+    name: str = ""
+    average: fx.Node | None = None
+    power: int = 1
+    factor: float = 1.0
+
+
+def name_of(node: Any) -> str:
+    """Return the operation's name without its overload, or "" if it is no operation."""
+    schema = getattr(node.target, "_schema", None) if isinstance(node, fx.Node) else None
+    return schema.name.removeprefix("aten::") if schema else ""
+
+
+def _operands(node: Any, name: str, count: int) -> tuple[Any, ...]:
+    """Return the arguments of a plain call of ``name``, or that many Nones."""
+    plain = name_of(node) == name and len(node.args) == count and not node.kwargs
+    return node.args if plain else (None,) * count
+
+
+def recognise(node: fx.Node) -> Idiom | None:
+    return _activation(node) or _norm_pool(node)
+
+
+def _activation(node: fx.Node) -> Idiom | None:
+    x, denominator = _operands(node, "div", 2)
+    size, one = _operands(denominator, "add", 2)
+    if x is not None and one == 1 and _operands(size, "abs", 1) == (x,):
+        return Idiom(x, "softsign")
+    x, squashed = _operands(node, "sub", 2)
+    if x is not None and _operands(squashed, "tanh", 1) == (x,):
+        return Idiom(x, "tanhshrink")
+    factors = _operands(node, "mul", 2)
+    for x, gate in (factors, factors[::-1]):
+        if x is not None and _operands(gate, "sigmoid", 1) == (x,):
+            return Idiom(x, "silu")
+    return None
+
+
+def _power(node: Any) -> tuple[Any, Any]:
+    """Return the base and the exponent, if the node is a power."""
+    left, right = _operands(node, "mul", 2)
+    if left is not None and left is right:
+        return left, 2
+    for name, exponent in (("sqrt", 0.5), ("square", 2)):
+        if name_of(node) == name:
+            return node.args[0], exponent
+    base, exponent = _operands(node, "pow", 2)
+    return (base, exponent) if isinstance(exponent, int | float) else (None, None)
+
+
+def _norm_pool(node: fx.Node) -> Idiom | None:
+    inner, root = _power(node)
+    scaled, factor = _operands(inner, "mul", 2)
+    if isinstance(factor, int | float) and factor > 0:
+        inner = scaled
+    else:
+        factor = 1.0
+    # LPPool writes its average a as sign(a) * relu(abs(a)).
+    sign, size = _operands(inner, "mul", 2)
+    (signed,) = _operands(sign, "sign", 1)
+    if signed is not None and _operands(_operands(size, "relu", 1)[0], "abs", 1) == (signed,):
+        inner = signed
+    if name_of(inner) not in AVERAGES:
+        return None
+    source, power = _power(inner.args[0])
+    if power is None or not (power == 1 or (power > 0 and power % 2 == 0)) or root != 1 / power:
+        return None
+    return Idiom(source, average=inner, power=int(power), factor=factor)

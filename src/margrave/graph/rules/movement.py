@@ -1,0 +1,82 @@
+"""Operations that copy entries and compute nothing. They are run on the labels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from margrave.graph.rules.table import Call, rule
+from margrave.graph.signals import Refusal, Signal
+
+MOVES = """
+    _unsafe_view _upsample_nearest_exact1d _upsample_nearest_exact2d broadcast_to channel_shuffle
+    chunk diagonal expand flatten flip fliplr im2col index index_select gather movedim moveaxis mT
+    narrow numpy_T permute pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d repeat
+    repeat_interleave replication_pad1d replication_pad2d reshape roll rot90 select slice split
+    split_with_sizes squeeze swapaxes swapdims t tensor_split tile transpose tril triu unbind
+    unflatten unfold unsqueeze upsample_nearest1d upsample_nearest2d view
+"""
+# The arguments that hold data, for operations that have several.
+JOINS = {
+    **dict.fromkeys(("cat", "concat", "concatenate", "stack", "hstack"), ("tensors",)),
+    **dict.fromkeys(("slice_scatter", "select_scatter", "copy"), ("self", "src")),
+    **dict.fromkeys(("pad", "constant_pad_nd", "masked_fill", "fill"), ("self", "value")),
+    "where": ("self", "other"),
+    "index_put": ("self", "values"),
+}
+
+
+@rule(*MOVES.split(), *JOINS)
+def move(call: Call) -> Any:
+    if "dtype" in call.arguments:
+        raise Refusal("reads the bits of a value as another type")
+    if call.get("accumulate"):
+        raise Refusal("adds into indexed places; write it as a sum")
+    data = JOINS.get(call.name, tuple(call.arguments)[:1])
+    settings = [value for key, value in call.arguments.items() if key not in data]
+    if any(isinstance(each, Signal) for each in tree_leaves(settings)):
+        raise Refusal("uses a mask or index that is computed from the input, so it can jump")
+
+    def labelled(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [labelled(each) for each in value]
+        if value is None:
+            return None
+        # Labels are whole numbers below 2^53, and not every operation takes integers.
+        labels = call.graph.label(value).double()
+        return labels if isinstance(value, Signal | Tensor) else float(labels)
+
+    arguments = tree_map_only(Tensor, Tensor.cpu, call.arguments)
+    moved = call.target(**{**arguments, **{key: labelled(call[key]) for key in data}})
+    return tree_map_only(Tensor, lambda labels: Signal(labels.long()), moved)
+
+
+@rule("view_as", "reshape_as", "expand_as")
+def like_another(call: Call) -> Any:
+    source = call["self"]
+    if not isinstance(source, Signal):
+        return call.on(source, other=source.new_empty(call["other"].shape))
+    return Signal(call.on(source.labels, other=torch.empty(call["other"].shape)))
+
+
+@rule("alias", "clone", "contiguous", "detach", "lift_fresh_copy", "positive")
+@rule("to", "_to_copy", "type_as")
+def unchanged(call: Call) -> Any:
+    """The capture checks every result's type, so a cast that gets here loses nothing."""
+    source = call["self"]
+    return source if isinstance(source, Signal) else source.to(call.dtype)
+
+
+@rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "native_dropout")
+def dropout(call: Call) -> Any:
+    if call.get("train", True) and call["p"] > 0:
+        raise Refusal("drops entries at random in evaluation mode; pass training=self.training")
+    return (call.signal, None) if call.name == "native_dropout" else call.signal
+
+
+@rule("zeros_like", "ones_like", "full_like", "empty_like", "sym_size", "sym_numel")
+@rule("new_zeros", "new_ones", "new_full", "new_empty")
+def from_shape(call: Call) -> Any:
+    result = call.on(torch.zeros(call.signal.shape, dtype=call.dtype))
+    return result.zero_() if "empty" in call.name else result

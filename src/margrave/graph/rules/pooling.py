@@ -1,0 +1,145 @@
+"""Pooling and resizing."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from margrave.graph.maps import Dense
+from margrave.graph.operators import Affine, Pool
+from margrave.graph.rules.activations import extreme_of_two
+from margrave.graph.rules.arithmetic import affine, reduced_last
+from margrave.graph.rules.table import Call, per_axis, rule
+from margrave.graph.signals import Builder, Refusal, Signal, owners
+
+LONGEST_AXIS = 8192
+# The coefficients are read off PyTorch's own float64 sums, so they carry those sums' rounding.
+MEASURED_DRIFT = 2**13
+
+
+def _axes(call: Call) -> int:
+    return 1 if "1d" in call.name else 2
+
+
+@rule("avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
+@rule("_adaptive_avg_pool2d", "upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d")
+@rule("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
+def resample(call: Call) -> Signal:
+    """These act on each axis by a matrix, which is found by running them on a basis."""
+    labels, axes = call.signal.labels, _axes(call)
+    size = labels.shape[-axes:]
+    if max(size) > LONGEST_AXIS:
+        raise Refusal(f"pools along more than {LONGEST_AXIS} points; use a strided convolution")
+    flat = call.on(torch.ones(1, 1, *size, dtype=torch.float64))[0, 0]
+    matrices = []
+    for axis, side in enumerate(size):
+        basis = torch.eye(side, dtype=torch.float64)
+        if axes == 1:
+            matrices.append(call.on(basis[None])[0].T)
+            continue
+        stripes = basis.unsqueeze(2 - axis).expand(side, *size)
+        images = torch.cat([call.on(part[None])[0] for part in stripes.split(64)])
+        # Each matrix comes out scaled by the other axis's first row sum; flat[0, 0] holds both.
+        matrices.append(images.select(2 - axis, 0).T / (flat[0, 0] if axis else 1))
+    second = owners(labels, axes)
+    node, planes = call.graph.read(labels, second), second.numel() // 2
+    for axis, matrix in enumerate(matrices):
+        before, after = planes * math.prod(flat.shape[:axis]), math.prod(size[axis + 1 :])
+        dense = Dense(matrix[None].contiguous(), before, after)
+        node = call.graph.add(Affine(dense, drift=MEASURED_DRIFT + math.prod(size)), node)
+    return call.graph.write(node, second, flat.shape)
+
+
+def _windows(call: Call, result: Sequence[int]) -> Tensor:
+    """Return the pixels that each output reads, as places in its plane; -1 fills the gaps."""
+    axes = _axes(call)
+    size = call.signal.shape[-axes:]
+    windows = torch.zeros(1, 1, dtype=torch.long)
+    for axis, (n, m) in enumerate(zip(size, result, strict=True)):
+        outputs = torch.arange(m)[:, None]
+        if "adaptive" in call.name:
+            starts, ends = outputs * n // m, -(-(outputs + 1) * n // m)
+            places = starts + torch.arange(int((ends - starts).max()))
+            inside = places < ends
+        else:
+            kernel = call["kernel_size"]
+            settings = (kernel, call["stride"] or kernel, call["padding"], call.get("dilation", 1))
+            k, s, p, d = (per_axis(each, axes)[axis] for each in settings)
+            places = outputs * s - p + d * torch.arange(k)
+            inside = (places >= 0) & (places < n)
+        earlier = windows[:, None, :, None]
+        valid = (earlier >= 0) & inside[:, None]
+        windows = torch.where(valid, earlier * n + places[:, None], -1).flatten(2).flatten(0, 1)
+    if (windows < 0).all(1).any():
+        raise Refusal("has a window that lies wholly in the padding; use less padding")
+    return windows
+
+
+def _pooled(
+    graph: Builder, labels: Tensor, axes: int, windows: Tensor, power: int | None
+) -> Signal:
+    """Pool each block of the last ``axes`` axes into one row."""
+    second = owners(labels, axes)
+    plane, planes = math.prod(labels.shape[-axes:]), second.numel() // 2
+    starts = plane * torch.arange(planes).view(-1, 1, 1)
+    index = torch.where(windows < 0, plane * planes, windows + starts).flatten(0, 1)
+    op = Pool(index, plane * planes, power)
+    node = graph.add(op, graph.read(labels, second), size=len(index))
+    return graph.write(node, second, (len(windows),))
+
+
+@rule("max_pool1d", "max_pool2d", "max_pool1d_with_indices", "max_pool2d_with_indices")
+@rule("adaptive_max_pool1d", "adaptive_max_pool2d")
+def max_pool(call: Call) -> Any:
+    labels, axes = call.signal.labels, _axes(call)
+    probe = call.on(torch.zeros(1, 1, *labels.shape[-axes:]))
+    result = (probe if isinstance(probe, Tensor) else probe[0]).shape[2:]
+    pooled = _pooled(call.graph, labels, axes, _windows(call, result), None)
+    signal = pooled.moved(lambda rows: rows.unflatten(-1, result))
+    return signal if isinstance(probe, Tensor) else (signal, None)
+
+
+def norm_pool(call: Call, power: int, factor: float) -> Signal:
+    """Return ``(factor * call(x ** power)) ** (1 / power)`` for an average, a sum or a mean."""
+    if call.name in ("sum", "mean"):
+        rows, shape = reduced_last(call)
+        width = rows.shape[-1]
+        pooled = _pooled(call.graph, rows, 1, torch.arange(width)[None], power)
+        weight = torch.tensor(1 / width if call.name == "mean" else 1, dtype=torch.float64)
+    else:
+        labels, axes = call.signal.labels, _axes(call)
+        flat = call.on(torch.ones(1, 1, *labels.shape[-axes:], dtype=torch.float64))[0, 0]
+        windows = _windows(call, flat.shape)
+        pooled = _pooled(call.graph, labels, axes, windows, power)
+        shape = (*labels.shape[:-axes], *flat.shape)
+        weight = flat / (windows >= 0).sum(1).view(flat.shape)
+    signal = pooled.moved(lambda rows: rows.view(shape))
+    return affine(call.graph, signal, (factor * weight) ** (1 / power), drift=16)
+
+
+@rule("linalg_vector_norm")
+def vector_norm(call: Call) -> Signal:
+    if call["ord"] != 2:
+        raise Refusal("takes a norm other than l2, which has no rule yet")
+    rows, shape = reduced_last(call)
+    pooled = _pooled(call.graph, rows, 1, torch.arange(rows.shape[-1])[None], 2)
+    return pooled.moved(lambda labels: labels.view(shape))
+
+
+@rule("max", "min", "amax", "amin")
+def extreme(call: Call) -> Any:
+    if "other" in call.arguments:
+        return extreme_of_two(call)
+    rows, shape = reduced_last(call)
+    lowest = call.name.endswith("min")
+    if rows.shape[-1] == 2:
+        signal = call.graph.max_and_min(*rows.unbind(-1))[lowest]
+    else:
+        sign = -1.0 if lowest else 1.0
+        signed = affine(call.graph, Signal(rows), sign).labels
+        pooled = _pooled(call.graph, signed, 1, torch.arange(rows.shape[-1])[None], None)
+        signal = affine(call.graph, pooled, sign)
+    signal = signal.moved(lambda labels: labels.reshape(shape))
+    return signal if call.name.startswith("a") else (signal, None)

@@ -1,0 +1,183 @@
+"""Matrix products and convolutions with fixed weights."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from margrave.core.fourier import centred
+from margrave.graph.convolutions import Convolution
+from margrave.graph.maps import Dense, Fourier
+from margrave.graph.operators import Affine
+from margrave.graph.rules.arithmetic import affine
+from margrave.graph.rules.table import Call, per_axis, rule
+from margrave.graph.signals import Builder, Refusal, Signal, constant, for_one_example, owners
+
+ATTENTION = (
+    "multiplies two matrices that depend on the input, as attention does: the slope of attention "
+    "has no limit; use `margrave audit` for this model"
+)
+
+
+def _rows_times(graph: Builder, signal: Signal, weight: Tensor) -> Signal:
+    """Return ``signal @ weight.mT``, where the leading axes of ``weight`` broadcast."""
+    *stack, m, k = weight.shape
+    labels = signal.labels
+    if stack:
+        labels = labels.expand(*torch.broadcast_shapes(labels.shape[:-2], stack), -1, -1)
+    second = owners(labels, 1)
+    matrices = weight.reshape(-1, m, k)
+    which = torch.arange(len(matrices)).view(*stack, 1) if stack else torch.tensor(0)
+    if stack and len(matrices) > 1:
+        # A matrix that was expanded along the batch axis is the same matrix for both examples.
+        spread = which.expand(second.shape)
+        ours, theirs = spread[~second], spread[second]
+        if not torch.equal(ours, theirs) and len(ours) == len(theirs):
+            pairs = torch.stack([ours, theirs]).unique(dim=1)
+            if torch.equal(matrices[pairs[0]], matrices[pairs[1]]):
+                which = spread.masked_scatter(second, ours)
+    used = for_one_example(which, second)
+    order, chosen = used.argsort(stable=True), used.unique()
+    if len(chosen) < len(matrices):
+        matrices = matrices[chosen]
+    if not (used[order].view(len(chosen), -1) == chosen[:, None]).all():
+        raise Refusal("applies its matrices to unequal numbers of rows")
+    grouped = torch.stack([labels[~second][order], labels[second][order]])
+    source = graph.read(grouped, torch.tensor([False, True]))
+    node = graph.add(Affine(Dense(matrices, len(used) // len(chosen))), source)
+    rows = graph.batch_first(node, (len(used), m)).labels[:, order.argsort()]
+    result = torch.empty(*second.shape, m, dtype=torch.long)
+    result[~second], result[second] = rows
+    return Signal(result)
+
+
+def _matmul(graph: Builder, left: Any, right: Any) -> Signal:
+    if isinstance(left, Signal) and isinstance(right, Signal):
+        raise Refusal(ATTENTION)
+    signal, weight = (left, right) if isinstance(left, Signal) else (right, left)
+    if signal.ndim < 2:
+        raise Refusal("mixes the examples of a batch; treat each example alone")
+    if signal is right:
+        signal = signal.moved(lambda labels: labels.mT)
+    if weight.ndim == 1:
+        return _rows_times(graph, signal, constant(weight)[None]).moved(lambda ids: ids[..., 0])
+    if isinstance(left, Signal):
+        return _rows_times(graph, signal, constant(weight.mT))
+    return _rows_times(graph, signal, constant(weight)).moved(lambda labels: labels.mT)
+
+
+@rule("matmul", "mm", "bmm", "mv")
+def matmul(call: Call) -> Signal:
+    return _matmul(call.graph, *call.arguments.values())
+
+
+@rule("linear")
+def linear(call: Call) -> Signal:
+    signal, weight = call.signal, call["weight"]
+    result = _matmul(call.graph, signal, weight.T if weight.ndim == 2 else weight)
+    return affine(call.graph, result, shift=call.get("bias", 0.0))
+
+
+@rule("addmm", "baddbmm")
+def add_product(call: Call) -> Signal:
+    shift, left, right = list(call.arguments.values())[:3]
+    if isinstance(shift, Signal):
+        raise Refusal(f"{call.name} adds to a value that depends on the input; use + and @")
+    shift = constant(shift).double() * call["beta"]
+    return affine(call.graph, _matmul(call.graph, left, right), call["alpha"], shift, drift=1)
+
+
+@rule("einsum")
+def einsum(call: Call) -> Signal:
+    """Arrange a signal and one constant for a matrix product."""
+    terms, _, result = call["equation"].replace(" ", "").partition("->")
+    operands = list(zip(terms.split(","), call["tensors"], strict=True))
+    signals = [each for each in operands if isinstance(each[1], Signal)]
+    if len(signals) > 1:
+        raise Refusal(ATTENTION)
+    (ours, signal), (theirs, weight) = signals[0], operands[operands[0] is signals[0]]
+    summed = [axis for axis in ours if axis not in result]
+    plain = all(term.isalpha() and len(set(term)) == len(term) for term in (ours, theirs, result))
+    if len(operands) != 2 or not plain or set(summed) != set(theirs) - set(result):
+        raise Refusal("is not a product with one fixed tensor on named axes; use matmul")
+    shared = [axis for axis in result if axis in ours and axis in theirs]
+    rows = [axis for axis in result if axis not in theirs]
+    columns = [axis for axis in result if axis not in ours]
+    sides = dict(zip(theirs, weight.shape, strict=True))
+    sides |= dict(zip(ours, signal.shape, strict=True))
+
+    def arranged(tensor: Tensor, axes: str, *groups: list[str]) -> Tensor:
+        moved = tensor.expand([sides[axis] for axis in axes])
+        moved = moved.permute([axes.index(axis) for group in groups for axis in group])
+        return moved.reshape([math.prod(sides[axis] for axis in group) for group in groups])
+
+    left = Signal(arranged(signal.labels, ours, shared, rows, summed))
+    labels = _matmul(call.graph, left, arranged(weight, theirs, shared, summed, columns)).labels
+    axes = shared + rows + columns
+    return Signal(labels.view([sides[a] for a in axes]).permute([axes.index(a) for a in result]))
+
+
+def _period(labels: Tensor, axis: int) -> int:
+    """Return the shortest period of the labels along ``axis``; circular padding leaves one."""
+    size = labels.shape[axis]
+    lines = labels.movedim(axis, 0).flatten(1)
+    for period in (lines[:, 0] == lines[0, 0]).nonzero()[1:, 0].tolist():
+        if lines[0, 0] > 0 and torch.equal(lines[period:], lines[:-period]):
+            return period
+    return size
+
+
+@rule("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "convolution", "_convolution")
+def convolve(call: Call) -> Signal:
+    signal, weight = call.signal, constant(call["weight"])
+    axes = weight.ndim - 2
+    if axes > 2:
+        raise Refusal("convolves in three dimensions, which has no rule yet")
+    transposed = call.get("transposed", "transpose" in call.name)
+    labels = signal.labels if axes == 2 else signal.labels.unsqueeze(-2)
+    weight = weight if axes == 2 else weight.unsqueeze(2)
+
+    def setting(key: str, neutral: int) -> Any:
+        value = call.get(key, 0)
+        return (neutral, *per_axis(0 if isinstance(value, str) else value, axes))[-2:]
+
+    stride, dilation, padding = setting("stride", 1), setting("dilation", 1), setting("padding", 0)
+    reach = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+    if call["padding"] == "same":
+        labels = F.pad(labels, (0, reach[1] % 2, 0, reach[0] % 2))
+        padding = (reach[0] // 2, reach[1] // 2)
+    geometry = (stride, padding, dilation, call["groups"])
+    second = owners(labels, 3)
+    count, given = second.numel() // 2, (labels.shape[-2], labels.shape[-1])
+    each_axis = list(zip(given, stride, padding, reach, setting("output_padding", 0), strict=True))
+    if transposed:
+        height, width = ((n - 1) * s - 2 * p + r + 1 + extra for n, s, p, r, extra in each_axis)
+        # Output padding of a stride or more makes room for inputs that are not there.
+        lacking = [extra // s for _, s, _, _, extra in each_axis]
+        labels = F.pad(labels, (0, lacking[1], 0, lacking[0]))
+        result = (labels.shape[-2], labels.shape[-1])
+        layer = Convolution(weight, (height, width), result, *geometry, count, transposed=True)
+    else:
+        height, width = ((n + 2 * p - r - 1) // s + 1 for n, s, p, r, _ in each_axis)
+        rows, columns = (given[a] if padding[a] else _period(labels, a - 2) for a in (0, 1))
+        labels, wrap = labels[..., :rows, :columns], (given[0] - rows, given[1] - columns)
+        layer = Convolution(weight, (rows, columns), (height, width), *geometry, count, wrap)
+    node = call.graph.add(Affine(layer), call.graph.read(labels, second))
+    output = call.graph.write(node, second, (layer.channels[not transposed], height, width))
+    output = affine(call.graph, output, shift=constant(call.get("bias", 0.0)).view(-1, 1, 1))
+    return output if axes == 2 else output.moved(lambda ids: ids.squeeze(-2))
+
+
+@rule("margrave::fourier_reflect", "margrave::fourier_multiply")
+def fourier(call: Call) -> Signal:
+    labels = call.signal.labels
+    _, matrices, padding = call.arguments.values()
+    if padding < 0 or len(labels) != 2:
+        raise Refusal("needs a batch of images and padding that is not negative")
+    layer = Fourier(constant(matrices), centred(labels, padding), call.name.endswith("reflect"))
+    second = owners(labels, 3)
+    node = call.graph.add(Affine(layer), call.graph.read(labels, second))
+    shape = labels.shape[2:]
+    return call.graph.write(node, second, (layer.sizes[1] // math.prod(shape), *shape))

@@ -1,0 +1,196 @@
+"""Turn a traced program into a graph, or into one refusal that lists every obstacle."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from margrave.core.errors import InputError
+from margrave.graph import refusals
+from margrave.graph.folding import folded
+from margrave.graph.frozen import Graph, pruned
+from margrave.graph.operators import Input
+from margrave.graph.rules.activations import FIXED_CURVES
+from margrave.graph.rules.arithmetic import affine
+from margrave.graph.rules.idioms import Idiom, name_of, recognise
+from margrave.graph.rules.pooling import norm_pool
+from margrave.graph.rules.table import RULES, Call
+from margrave.graph.signals import EXAMPLES, Builder, Mixing, Refusal, Signal
+from margrave.graph.tracing import ROOT
+
+SCALAR_READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
+RANDOM_ONLY_IN_TRAINING = ("dropout", "rrelu", "attention")
+
+
+def translate(program: ExportedProgram, input_shape: tuple[int, ...], dtype: torch.dtype) -> Graph:
+    with torch.no_grad():
+        return folded(_Translation(program, input_shape, dtype).run())
+
+
+class _Translation:
+    """Runs the program: on real values where they do not depend on the input, else on signals."""
+
+    def __init__(self, program: ExportedProgram, shape: tuple[int, ...], dtype: torch.dtype):
+        self.program, self.shape = program, shape
+        self.builder = Builder(shape, dtype)
+        self.known = set(RULES.names())
+        self.values: dict[fx.Node, Any] = {}
+        self.obstacles: list[tuple[str, str]] = []
+
+    def run(self) -> Graph:
+        nodes = list(self.program.graph.nodes)
+        stored = {**self.program.state_dict, **self.program.constants}
+        for node, spec in zip(nodes, self.program.graph_signature.input_specs, strict=False):
+            given = spec.kind is InputKind.USER_INPUT
+            self.values[node] = (
+                self.builder.batch_first(0, self.shape) if given else stored[str(spec.target)]
+            )
+        output = self._output(nodes[-1])
+        self._refuse_scalar_reads(nodes)
+        idioms, last_use = self._plan(nodes, output)
+        for node in nodes:
+            if node in last_use and node not in self.values:
+                self.values[node] = self._visit(node, idioms.get(node))
+                for source in [each for each in self.values if last_use.get(each) is node]:
+                    del self.values[source]
+        if self.obstacles:
+            raise refusals.refusal(self.obstacles)
+        return self._finish(self.values[output])
+
+    def _output(self, last: fx.Node) -> fx.Node:
+        specs = zip(tree_leaves(last.args), self.program.graph_signature.output_specs, strict=True)
+        outputs = [node for node, spec in specs if spec.kind is OutputKind.USER_OUTPUT]
+        if len(outputs) != 1:
+            raise InputError("The model must return one tensor of logits.")
+        return outputs[0]
+
+    def _refuse_scalar_reads(self, nodes: list[fx.Node]) -> None:
+        """A read may steer Python code even when no operation uses its result."""
+        varying = {node for node, value in self.values.items() if isinstance(value, Signal)}
+        for node in nodes:
+            if name_of(node) != "sym_size" and varying.intersection(node.all_input_nodes):
+                varying.add(node)
+                if name_of(node) in SCALAR_READS:
+                    self.obstacles.append((_place(node), refusals.READS_VALUES))
+        if self.obstacles:
+            raise refusals.refusal(self.obstacles)
+        self.varying = varying
+
+    def _plan(
+        self, nodes: list[fx.Node], output: fx.Node
+    ) -> tuple[dict[fx.Node, Idiom], dict[fx.Node, fx.Node]]:
+        """Find the idioms, and for each node that the output needs, its last reader."""
+        idioms, last_use = {}, {output: nodes[-1]}
+        for node in reversed(nodes):
+            if node not in last_use:
+                continue
+            sources = node.all_input_nodes
+            if node in self.varying and (idiom := recognise(node)):
+                idioms[node] = idiom
+                sources = [idiom.source, *(idiom.average or node).all_input_nodes[1:]]
+                sources = sources if idiom.average else sources[:1]
+            for source in sources:
+                last_use.setdefault(source, node)
+        return idioms, last_use
+
+    def _visit(self, node: fx.Node, idiom: Idiom | None) -> Any:
+        self.builder.name = _place(node)
+        try:
+            return self._idiom(idiom) if idiom else self._operation(node)
+        except Refusal as refused:
+            # After a first obstacle the layout of the batch is a guess.
+            if not (isinstance(refused, Mixing) and self.obstacles):
+                self.obstacles.append((_place(node), str(refused)))
+            return tree_map_only(Tensor, self._stand_in, node.meta.get("val"))
+
+    def _operation(self, node: fx.Node) -> Any:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        name, target = name_of(node), node.target
+        assert callable(target)
+        if target is operator.getitem:
+            if args[0] is None or args[0][args[1]] is None:
+                raise Refusal("uses positions that are computed from the input, so it can jump")
+            return args[0][args[1]]
+        varies = any(isinstance(each, Signal) for each in tree_leaves((args, kwargs)))
+        if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not (
+            varies and any(word in name for word in RANDOM_ONLY_IN_TRAINING)
+        ):
+            given = self._call(node, args, kwargs).arguments
+            if given.get("train", given.get("training", True)):
+                raise Refusal(refusals.RANDOM)
+        if not varies:
+            return target(*args, **kwargs)
+        call = self._call(node, args, kwargs)
+        mask = call.dtype is torch.bool
+        if mask and name not in self.known:
+            raise Refusal("compares values that depend on the input, so it can jump")
+        if name not in self.known:
+            raise Refusal(refusals.reason(name or str(target)))
+        result = RULES[name](call)
+        if isinstance(tree_leaves(result)[0], Signal):
+            self._check_type(call.dtype)
+        return result
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Call:
+        schema = getattr(node.target, "_schema", None)
+        arguments = {}
+        for place, argument in enumerate(schema.arguments if schema else ()):
+            given = args[place] if place < len(args) else argument.default_value
+            arguments[argument.name] = kwargs.get(argument.name, given)
+        result = next(iter(tree_leaves(node.meta.get("val"))), None)
+        dtype = result.dtype if isinstance(result, Tensor) else None
+        assert callable(node.target)
+        return Call(self.builder, name_of(node), node.target, arguments, dtype)
+
+    def _check_type(self, dtype: torch.dtype | None) -> None:
+        if dtype is None or not dtype.is_floating_point:
+            raise Refusal(f"casts values that depend on the input to {dtype}, so they can jump")
+        if torch.finfo(dtype).eps > max(torch.finfo(self.builder.dtype).eps, 2**-23):
+            raise Refusal(f"rounds to {dtype}, coarser than the model's weights; remove the cast")
+
+    def _idiom(self, idiom: Idiom) -> Signal:
+        source = self.values[idiom.source]
+        if not isinstance(source, Signal):
+            raise Refusal("combines constants in a way that has no rule; compute them beforehand")
+        if idiom.average is None:
+            return self.builder.each_entry(source, FIXED_CURVES[idiom.name])
+        rest = (idiom.average.args[1:], idiom.average.kwargs)
+        args, kwargs = fx.node.map_arg(rest, self.values.__getitem__)
+        call = self._call(idiom.average, (source, *args), kwargs)
+        if idiom.power > 1:
+            return norm_pool(call, idiom.power, idiom.factor)
+        return affine(self.builder, RULES[call.name](call), idiom.factor)
+
+    def _stand_in(self, like: Tensor) -> Signal:
+        """Return a signal in place of a refused result, so that the search for obstacles goes on."""
+        shape = [int(side) if _is_fixed(side) else 1 for side in like.shape]
+        half = max(1, -(-torch.Size(shape).numel() // EXAMPLES))
+        labels = self.builder.batch_first(self.builder.add(Input(), size=half), (half,)).labels
+        return Signal(labels.flatten()[: torch.Size(shape).numel()].view(shape))
+
+    def _finish(self, result: Any) -> Graph:
+        builder = self.builder
+        labels = builder.label(result)
+        try:
+            if labels.shape[:1] != (EXAMPLES,):
+                raise Mixing
+            output = builder.read(labels, torch.tensor([False, True]))
+        except Refusal as refused:
+            raise refusals.refusal([("the output", str(refused))]) from None
+        nodes = pruned(builder.nodes, output)
+        return Graph(nodes, self.shape, tuple(labels.shape[1:]))
+
+
+def _is_fixed(side: Any) -> bool:
+    return isinstance(side, int) or side.node.has_hint()
+
+
+def _place(node: fx.Node) -> str:
+    """Name the innermost module that ran the operation."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    path = stack[-1][0] if stack else ""
+    return path.removeprefix(ROOT).lstrip(".") or "(the model's forward)"

@@ -1,0 +1,86 @@
+"""The norm of a convolution, from the circular convolution that contains it.
+
+A strided circular convolution is one matrix per frequency, with the phases of the stride as
+extra input channels. A zero-padded layer is a submatrix of it once the torus is large enough
+that no tap wraps round onto data.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from margrave.core.fourier import phases
+from margrave.graph.convolutions import Convolution
+from margrave.graph.rounding import UNIT, length, product, total, up
+from margrave.lipschitz.matrices import ENTRIES_AT_ONCE, complex_norm, spectral_norm
+
+# Beyond this many frequencies an axis, a coarser grid and a factor for its gaps are cheaper.
+FINEST_GRID = 40
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """``count`` frequencies, ``stride`` phases, and the price of using this torus."""
+
+    count: int
+    stride: int
+    factor: float = 1.0
+
+
+def convolution_norm(layer: Convolution) -> float:
+    axes = [_axis(layer, axis) for axis in (0, 1)]
+    bound = _torus_norm(layer, axes)
+    if any(layer.wrap) and any(axis.factor > 1 for axis in axes):
+        unwrapped = replace(layer, size=layer.extended, wrap=(0, 0))
+        bound = min(bound, product(up(math.sqrt(layer.copies)), convolution_norm(unwrapped)))
+    return bound
+
+
+def _axis(layer: Convolution, axis: int) -> _Axis:
+    n, span, stride = layer.size[axis], layer.spans[axis], layer.stride[axis]
+    if layer.wrap[axis]:
+        stride = math.gcd(stride, n)
+        repeats = -(-layer.result[axis] * stride // n)
+        count, factor = n // stride, up(math.sqrt(repeats)) if repeats > 1 else 1.0
+    else:
+        count, factor = -(-(n + min(layer.padding[axis], span - 1)) // stride), 1.0
+    degree = (span - 1) // stride
+    if degree == 0:
+        return _Axis(1, stride, factor)
+    coarse = max(FINEST_GRID, 16 * degree)
+    if count > coarse and not (layer.wrap[axis] and count <= 256):
+        # A trigonometric polynomial falls from its peak no faster than this cosine.
+        gaps = up(1 / math.cos(math.pi * degree / (2 * coarse)))
+        return _Axis(coarse, stride, product(factor, gaps))
+    return _Axis(count, stride, factor)
+
+
+def _waves(axis: _Axis, taps: int, dilation: int, frequencies: int) -> Tensor:
+    """Return each tap's factor at each frequency, in its phase: ``(frequencies, phases, taps)``."""
+    offsets = dilation * torch.arange(taps)
+    used = (offsets % axis.stride).unique()
+    own_phase = offsets % axis.stride == used[:, None]
+    return phases(frequencies, offsets // axis.stride, axis.count)[:, None] * own_phase
+
+
+def _torus_norm(layer: Convolution, axes: list[_Axis]) -> float:
+    weight = layer.weight.double().unflatten(0, (layer.groups, -1))
+    down = _waves(axes[0], weight.shape[3], layer.dilation[0], axes[0].count)
+    across = _waves(axes[1], weight.shape[4], layer.dilation[1], axes[1].count // 2 + 1)
+    # (frequency, phase, tap), with the two axes merged in each.
+    waves = torch.einsum("fpi,gqj->fgpqij", down, across).flatten(4).flatten(2, 3).flatten(0, 1)
+    taps = weight.flatten(3)
+    entries = taps[..., 0].numel() * waves.shape[1]
+    largest = 0.0
+    for part in waves.split(max(1, ENTRIES_AT_ONCE // entries)):
+        real, imaginary = (
+            torch.einsum("goct,fpt->fgocp", taps, each).flatten(3).flatten(0, 1)
+            for each in (part.real, part.imag)
+        )
+        found = complex_norm(real, imaginary) if imaginary.any() else spectral_norm(real)
+        largest = max(largest, found)
+    tap_sizes = total(*(length(tap) for tap in taps.unbind(3)))
+    rounding = product((2 * taps.shape[3] + 64) * UNIT, tap_sizes)
+    return product(total(largest, rounding), axes[0].factor, axes[1].factor)
