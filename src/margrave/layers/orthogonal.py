@@ -111,4 +111,11 @@ class PatchConv2d(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         kernel = self.dense.constrained_weight().unflatten(1, (-1, self.size, self.size))
-        return F.conv2d(pad_to_multiple(inputs, self.size), kernel, self.dense.bias, self.size)
+        images = pad_to_multiple(inputs, self.size)
+        if torch.compiler.is_exporting():
+            return F.conv2d(images, kernel, self.dense.bias, self.size)
+        # One product, from and to the memory layout of the Fourier layers.
+        pixels = images.permute(3, 2, 0, 1).unflatten(1, (-1, self.size))
+        patches = pixels.unflatten(0, (-1, self.size)).permute(0, 2, 4, 1, 3, 5).flatten(3)
+        outputs = F.linear(patches, kernel.permute(0, 3, 2, 1).flatten(1), self.dense.bias)
+        return outputs.permute(2, 3, 1, 0)

@@ -1,7 +1,6 @@
 """The tables of a recipe. Keys that belong to a model, term, attack or optimizer are its own."""
 
-from fractions import Fraction
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveInt
 
@@ -19,9 +18,12 @@ def parse_radius(value: Any) -> Any:
         return value
     above, slash, below = value.partition("/")
     try:
-        return float(Fraction(float(above)) / Fraction(float(below) if slash else 1))
-    except (ValueError, ZeroDivisionError, OverflowError):
+        return float(above) / (float(below) if slash else 1)
+    except (ValueError, ZeroDivisionError):
         raise ValueError("give a finite number, or a fraction such as 36/255") from None
+
+
+Radius = Annotated[NonNegativeFloat, BeforeValidator(parse_radius)]
 
 
 class Open(Strict):
@@ -57,7 +59,7 @@ class ModelTable(Open):
 
 class ThreatTable(Strict):
     norm: Norm = "l2"
-    radius: Annotated[NonNegativeFloat, BeforeValidator(parse_radius)]
+    radius: Radius
 
 
 class ObjectiveTable(Strict):
@@ -79,6 +81,10 @@ class JudgementTable(Strict):
     limit: PositiveInt | None = None
 
 
+class CertifyTable(JudgementTable):
+    level: Literal[1, 2] = 1
+
+
 class Recipe(Strict):
     version: int = VERSION
     data: DataTable
@@ -87,7 +93,7 @@ class Recipe(Strict):
     objective: ObjectiveTable = ObjectiveTable()
     optimizer: OptimizerTable = OptimizerTable()
     train: TrainTable = TrainTable()
-    certify: JudgementTable = JudgementTable()
+    certify: CertifyTable = CertifyTable()
     audit: JudgementTable = JudgementTable()
 
     def values(self) -> dict[str, Any]:

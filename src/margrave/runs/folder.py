@@ -78,9 +78,11 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs out. The system drops the lock if this process is killed."""
-        lock = FileLock(self.path.resolve() / ".lock", timeout=0, is_singleton=True)
+        lock = FileLock(self.path / ".lock", timeout=0)
 
         def acquire() -> None:
+            if not self.exists():
+                self._check_empty()
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 lock.acquire()
@@ -88,6 +90,9 @@ class RunFolder:
                 raise InputError(f"Another process is writing to {self.path}.") from None
             except OSError as error:
                 raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
+            # What a killed process left half written.
+            for leftover in self.path.glob(".partial-*"):
+                leftover.unlink()
 
         collectives.on_main(acquire)
         try:
@@ -99,29 +104,27 @@ class RunFolder:
         """Refuse to start ``recipe`` here if that would lose something or mix two runs."""
         if resume and overwrite:
             raise InputError("Choose either resume or overwrite.")
-        if not self.exists():
-            self.check_empty()
-        elif resume:
+        if not self.holds_work():
+            return
+        if resume:
             self._check_same(recipe)
-        elif not overwrite and self._holds_work():
+        elif not overwrite:
             raise InputError(
                 f"{self.path} already holds a run. Choose another --out, continue it with "
                 "--resume, or replace it with --overwrite (in Python: resume=, overwrite=)."
             )
 
-    def check_empty(self) -> None:
+    def _check_empty(self) -> None:
         if self.path.is_file() or any(
             not each.name.startswith(".") for each in self.path.glob("*")
         ):
             raise InputError(f"{self.path} exists and is not a run folder. Choose another --out.")
 
-    def _holds_work(self) -> bool:
+    def holds_work(self) -> bool:
         kept = (self.weights, self.path / "results.json", *self.checkpoints.paths)
         return any(path.exists() for path in kept)
 
     def _check_same(self, recipe: Mapping[str, Any]) -> None:
-        if not self._holds_work():
-            return
         before, now = flattened(read_toml(self.path / "recipe.toml")), flattened(recipe)
         changes = [
             f"  {key} was {before.get(key, 'unset')!r}, and is now {now.get(key, 'unset')!r}"
@@ -133,17 +136,15 @@ class RunFolder:
                 "\n".join([f"Cannot resume {self.path}: the recipe changed.", *changes])
             )
 
-    def start(self, recipe: Mapping[str, Any], facts: Mapping[str, Any], *, resume: bool) -> None:
-        for leftover in self.path.glob(".partial-*"):
-            leftover.unlink()
-        if resume and self._holds_work():
-            return
+    def start(self, recipe: Mapping[str, Any] | None, facts: Mapping[str, Any]) -> None:
+        """Remove the files of any earlier run, though none of the user's, and begin anew."""
         for name in _OUR_FILES:
             (self.path / name).unlink(missing_ok=True)
         for name in _OUR_FOLDERS:
             shutil.rmtree(self.path / name, ignore_errors=True)
         self.write_facts(facts)
-        write_text(self.path / "recipe.toml", tomli_w.dumps(recipe))
+        if recipe:
+            write_text(self.path / "recipe.toml", tomli_w.dumps(recipe))
         write_json(self.path / "environment.json", _environment(), indent=2)
 
 

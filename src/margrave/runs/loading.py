@@ -1,4 +1,4 @@
-"""Open a run's model and data. Nothing in the folder is ever executed."""
+"""Open a run's model. Nothing in the folder is ever executed."""
 
 import os
 from pathlib import Path
@@ -10,8 +10,6 @@ from torch import nn
 from margrave.core.errors import InputError
 from margrave.core.files import check_version, read_tensors
 from margrave.core.judging import placement
-from margrave.data.loading import load_data
-from margrave.data.split import Data
 from margrave.layers.low_rank.convert import restore_low_rank
 from margrave.models.registry import ARCHITECTURES
 from margrave.runs.folder import VERSION, RunFolder
@@ -58,11 +56,3 @@ def _rebuilt(blueprint: dict[str, Any] | None, run: RunFolder) -> nn.Module:
         if "low_rank" in blueprint:
             restore_low_rank(model, blueprint["low_rank"])
     return model
-
-
-def load_run_data(facts: dict[str, Any], source: str | None = None) -> Data:
-    """Load the run's data, split as it was in training, or the like from ``source``."""
-    source = source or facts["data"]["source"]
-    if source is None:
-        raise InputError("This run was given its data in Python. Name the data with --data.")
-    return load_data(source, **facts["data"]["options"])

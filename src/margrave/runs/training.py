@@ -158,10 +158,9 @@ def _fit(
         write_tensors(folder.weights, trainer.model.state_dict(), {"version": str(VERSION)})
         folder.checkpoints.remove()
 
-    on_main(lambda: None if folder.exists() else folder.check_empty())
     with folder.locked():
         on_main(lambda: folder.check_free(recipe, resume=resume, overwrite=overwrite))
-        on_main(lambda: folder.start(recipe, facts, resume=resume))
+        on_main(lambda: None if resume and folder.holds_work() else folder.start(recipe, facts))
         if on_main(folder.weights.exists):
             note(f"Training in {folder.path} has already finished.")
             load(folder.path, model=trainer.model)

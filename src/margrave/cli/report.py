@@ -1,0 +1,23 @@
+"""``margrave report``."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from margrave.cli import options as flags
+from margrave.cli.output import show
+
+
+def report(
+    runs: Annotated[list[Path], Argument(help="Run folders.")],
+    out: Annotated[
+        Path | None, Option("--out", help="Default: report.html, in the folder if there is one.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Write one offline HTML page on one run, or on several side by side."""
+    from margrave.runs.report import report as write_report
+
+    path = write_report(runs, out or (runs[0] if len(runs) == 1 else Path()) / "report.html")
+    show({"report": str(path)}, [f"Report  {path}"], as_json=as_json)

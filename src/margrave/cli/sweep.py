@@ -1,0 +1,52 @@
+"""``margrave sweep``."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from margrave.cli import options as flags
+from margrave.cli.output import resumable, show
+
+
+def sweep(
+    recipe: Annotated[str, Argument(help="A recipe or a sweep, bundled or in a TOML file.")],
+    grid: Annotated[
+        list[str] | None,
+        Option("--grid", metavar="KEY=A,B", help="Try each value, as in model.layer=bro,soc."),
+    ] = None,
+    seeds: Annotated[
+        int | None, Option("--seeds", min=1, help="Runs for each point. Default: 3.")
+    ] = None,
+    data: flags.Data = None,
+    out: flags.Out = None,
+    sets: flags.Set = None,
+    norm: flags.Norm = None,
+    radius: flags.Radius = None,
+    limit: flags.Limit = None,
+    seed: flags.Seed = None,
+    device: flags.Device = None,
+    effort: flags.Effort = None,
+    resume: flags.Resume = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Run a grid of overrides over several seeds, and compare them in a table and plots."""
+    from margrave.cli.planning import overrides_of
+    from margrave.core.devices import choose_device
+    from margrave.recipes.grids import read_sweep
+    from margrave.reporting.sweep import table_of
+    from margrave.runs.folder import default_folder
+    from margrave.runs.sweeps import run_sweep
+
+    choose_device(device)
+    overrides = overrides_of(
+        sets, data=data, norm=norm, radius=radius, seed=seed, limit=limit, effort=effort
+    )
+    points = read_sweep(recipe, grid or [], seeds, overrides)
+    out = out or default_folder(f"{Path(recipe).stem}-sweep", reuse=resume)
+    with resumable():
+        rows = run_sweep(points, out, device, resume=resume)
+    header, *cells = table_of(rows)
+    lines = [f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *cells)]
+    result = {"rows": rows, "folder": str(out), "report": str(out / "report.html")}
+    show(result, [*lines, "", f"Report  {result['report']}"], as_json=as_json)
