@@ -83,16 +83,16 @@ def judge_for(
     options = dict(request.data)
     data = subject.data(options.pop("source", None), options)
     threat = subject.threat(request.threat.norm, request.threat.radius, data)
-    own = subject.folder
+    own, model = subject.folder, subject.model_for(data.input_shape)
     if own and (out is None or out.resolve() == own.path.resolve()):
         with own.locked():
-            yield Judge(subject.model, data, threat, own)
+            yield Judge(model, data, threat, own)
         return
     name = Path(subject.name.replace(":", "-")).resolve().name.removesuffix(".onnx")
     folder = RunFolder(out or default_folder(name, reuse=resume))
     with folder.locked():
         on_main(lambda: _claim(folder, subject, data, threat, overwrite))
-        yield Judge(subject.model, data, threat, folder)
+        yield Judge(model, data, threat, folder)
 
 
 def _claim(

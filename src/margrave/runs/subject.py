@@ -1,8 +1,9 @@
 """The model that a command judges: a run folder or a foreign model, and what it knows."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,11 @@ class Subject:
     features: tuple[str, ...] | None = None
     own_data: Mapping[str, Any] | None = None
     folder: RunFolder | None = None
+    reopen: Callable[[tuple[int, ...]], nn.Module] | None = None
+
+    def model_for(self, shape: tuple[int, ...]) -> nn.Module:
+        """Return the model, adapted to ``shape`` if its file has another layout or no fixed size."""
+        return self.reopen(shape) if self.reopen and shape != self.input_shape else self.model
 
     def data(self, source: str | None, options: Mapping[str, Any]) -> Data:
         """Load ``source`` to suit the model or, by default, the data that it was trained on."""
@@ -41,7 +47,7 @@ class Subject:
             raise InputError(f"{self.name} does not know its data. Name the data with --data.")
         options = checked_options(load_data, {**own["options"], **options}, "[data]")
         data = load_data(source, **options, **self._size(source, options))
-        if self.input_shape not in (None, data.input_shape):
+        if self.folder and self.input_shape != data.input_shape:
             raise InputError(
                 f"{self.name} takes inputs of shape {self.input_shape}, "
                 f"but {source} holds {data.input_shape}."
@@ -87,9 +93,15 @@ def open_subject(
 ) -> Subject:
     where, folder = choose_device(device), RunFolder(Path(name))
     if not folder.exists():
-        foreign = load_foreign(name, weights=weights, mean=mean, std=std)
-        model = foreign.model.to(where)
-        return Subject(name, model, foreign.input_shape, foreign.classes, foreign.threat)
+        opened = partial(load_foreign, name, weights=weights, mean=mean, std=std)
+        foreign = opened()
+        about = foreign.about
+        subject = Subject(
+            name, foreign.model.to(where), about.input_shape, about.classes, about.threat
+        )
+        if not folder.path.is_file():
+            return subject
+        return replace(subject, reopen=lambda shape: opened(input_shape=shape).model.to(where))
     if weights or mean or std:
         raise InputError("--weights, --mean and --std are for foreign models; a run holds its own.")
     facts = folder.facts()
