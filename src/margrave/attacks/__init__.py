@@ -1,6 +1,21 @@
 """Attacks, for training and audits."""
 
+from margrave.attacks.apgd import APGD
 from margrave.attacks.base import Attack, Candidates
+from margrave.attacks.fab import FAB
 from margrave.attacks.pgd import FGSM, PGD, Guided
+from margrave.attacks.scheduled import GAMA, Alternating
+from margrave.attacks.square import Square
 
-__all__ = ["FGSM", "PGD", "Attack", "Candidates", "Guided"]
+__all__ = [
+    "APGD",
+    "FAB",
+    "FGSM",
+    "GAMA",
+    "PGD",
+    "Alternating",
+    "Attack",
+    "Candidates",
+    "Guided",
+    "Square",
+]

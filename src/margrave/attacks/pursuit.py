@@ -42,7 +42,7 @@ class Pursuit:
             kept = (~done).nonzero()[:, 0]
             self.rows, self.labels = self.rows[kept], self.labels[kept]
             self.region = self.region[kept]
-            state = tuple(values[kept] for values in state)
+            state = tuple(values.index_select(0, kept) for values in state)
         self.steps[self.rows] += 1
         return state
 

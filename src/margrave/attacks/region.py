@@ -41,10 +41,10 @@ class Region:
             0.0 if wide is centres else torch.finfo(centres.dtype).eps
         )
         self.radii = per_example(radii, wide) * (1 - allowance)
-        low, high = threat.limits(wide)
+        self.box = low, high = threat.limits(centres)
         reach = self.raw(self.radii)
-        self.low = torch.maximum(self._moved(-reach), low.to(centres.dtype))
-        self.high = torch.minimum(self._moved(reach), high.to(centres.dtype))
+        self.low = torch.maximum(self._moved(-reach), low)
+        self.high = torch.minimum(self._moved(reach), high)
         self._coarse = False
         if self.norm == "l2":
             rounding = torch.finfo(centres.dtype).eps * lengths(self.scaled(wide))
@@ -54,8 +54,10 @@ class Region:
 
     def __getitem__(self, rows: Tensor) -> "Region":
         part = copy(self)
-        part.centres, part.radii = self.centres[rows], self.radii[rows]
-        part.low, part.high = self.low[rows], self.high[rows]
+        part.centres, part.radii, part.low, part.high = (
+            values.index_select(0, rows)
+            for values in (self.centres, self.radii, self.low, self.high)
+        )
         return part
 
     def raw(self, changes: Tensor) -> Tensor:

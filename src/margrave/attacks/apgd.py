@@ -1,0 +1,88 @@
+"""Auto-PGD: ascent with momentum, and a step size that each example halves when it stalls."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from margrave.attacks.base import ATTACKS, check_choice, check_count
+from margrave.attacks.hunt import Hunt, Search
+from margrave.attacks.losses import LOSSES, Loss, lead_of, targeted_dlr
+from margrave.core.errors import InputError
+from margrave.core.threat import per_example
+
+MOMENTUM = 0.25
+
+
+def review_gaps(steps: int) -> dict[int, int]:
+    """Map each step after which the step size is reviewed to the steps since the last review."""
+    gap, shrink, least = (max(steps * share // 100, 1) for share in (22, 3, 6))
+    gaps, step = {}, gap
+    while step <= steps:
+        gaps[step] = gap
+        gap = max(gap - shrink, least)
+        step += gap
+    return gaps
+
+
+@ATTACKS.register("apgd")
+@dataclass(kw_only=True)
+class APGD(Search):
+    """Auto-PGD (Croce and Hein, 2020). ``APGD(loss="dlr", targets=9)`` is their APGD-T."""
+
+    steps: int = 100
+    loss: Literal["ce", "dlr", "margin"] = "ce"
+    targets: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps, 1)
+        check_count("targets", self.targets)
+        check_choice("attack loss", self.loss, LOSSES)
+        if self.targets and self.loss == "ce":
+            raise InputError('With targets, the loss must be "dlr" or "margin".')
+
+    def search(self, hunt: Hunt) -> None:
+        loss, gaps = self._loss(hunt), review_gaps(self.steps)
+        points = previous = hunt.start()
+        logits, values, gradient = hunt.probe(points, loss)
+        direction = hunt.region.direction(gradient)
+        best_points, best_direction, best, reviewed = points, direction, values, values
+        sizes, rises = 2 * hunt.region.radii, torch.zeros_like(hunt.rows)
+        halved = torch.ones_like(rises, dtype=torch.bool)
+        observed = points
+        for step in range(1, self.steps + 1):
+            moving = (points, previous, direction, best_points, best_direction)
+            tallies = (values, best, reviewed, sizes, rises, halved)
+            state = hunt.review(observed, logits, *moving, *tallies)
+            if hunt.over:
+                return
+            points, previous, direction, best_points, best_direction = state[:5]
+            values, best, reviewed, sizes, rises, halved = state[5:]
+
+            moved = hunt.region.project(points.addcmul(direction, sizes), nearest=True)
+            if step > 1:
+                coasting = points.to(sizes.dtype).mul(2).sub_(previous)
+                mixed = moved.to(sizes.dtype).lerp_(coasting, MOMENTUM)
+                moved = hunt.region.project(mixed, nearest=True)
+            previous, points, observed, before = points, moved, moved, values
+            logits, values, gradient = hunt.probe(points, loss)
+            direction = hunt.region.direction(gradient)
+
+            rises = rises + (values > before)
+            higher = (values > best).nonzero()[:, 0]
+            best = best.fmax(values)
+            best_points = best_points.index_copy(0, higher, points.index_select(0, higher))
+            best_direction = best_direction.index_copy(0, higher, direction.index_select(0, higher))
+            if step in gaps:
+                halved = (rises <= 0.75 * gaps[step]) | (~halved & (best <= reviewed))
+                back = per_example(halved, points)
+                sizes = torch.where(back, sizes / 2, sizes)
+                points = torch.where(back, best_points, points)
+                direction = torch.where(back, best_direction, direction)
+                reviewed, rises = best, torch.zeros_like(rises)
+        hunt.observe(observed, logits)
+
+    def _loss(self, hunt: Hunt) -> Loss:
+        if hunt.targets is None:
+            return LOSSES[self.loss]
+        return (targeted_dlr if self.loss == "dlr" else lead_of)(hunt.targets)

@@ -1,0 +1,98 @@
+"""The targeted fast adaptive boundary attack."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from margrave.attacks.base import ATTACKS, check_count
+from margrave.attacks.hunt import Hunt, Search
+from margrave.attacks.losses import lead_of
+from margrave.core.threat import Norm
+
+OVERSHOOT, RETREAT, MOST_PULL = 1.05, 0.9, 0.1
+
+
+def shortest_move(slope: Tensor, height: Tensor, down: Tensor, up: Tensor, norm: Norm) -> Tensor:
+    """Return the shortest δ with ``height + slope·δ = 0`` and ``down ≤ δ ≤ up``, row by row.
+
+    The answer is clip(λ e), where e follows the slope (l2) or its signs (l∞). What it gains is
+    concave and piecewise linear in λ, so Newton's method from 0 ends exactly, and needs no sort.
+    Where the plane misses the limits, every entry goes as far as it can.
+    """
+    slope = slope * -height.sign()
+    heading = slope if norm == "l2" else slope.sign()
+    rates, wanted = slope * heading, height.abs()
+    size = (wanted / rates.sum(1, keepdim=True)).nan_to_num_(0.0, 0.0)
+    for _ in range(32):
+        free_move = size * heading
+        move = free_move.clamp(down, up)
+        missing = wanted - (slope * move).sum(1, keepdim=True)
+        rate = (rates * (move == free_move)).sum(1, keepdim=True)
+        unfinished = (missing > 1e-4 * wanted) & (rate > 0)
+        if not unfinished.any():
+            break
+        size = torch.where(unfinished, size + missing / rate, size).nan_to_num_()
+    return move
+
+
+@ATTACKS.register("fab")
+@dataclass(kw_only=True)
+class FAB(Search):
+    """FAB-T (Croce and Hein, 2020): walk along the linearised boundary towards the input.
+
+    Its points roam outside the ball, so it can break examples whose gradients vanish inside.
+    """
+
+    steps: int = 100
+    targets: int = 9
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps, 1)
+        check_count("targets", self.targets, 1)
+
+    def search(self, hunt: Hunt) -> None:
+        assert hunt.targets is not None
+        loss, norm = lead_of(hunt.targets), hunt.region.norm
+        order = 2 if norm == "l2" else torch.inf
+
+        def size(changes: Tensor) -> Tensor:
+            return torch.linalg.vector_norm(changes, order, dim=1, keepdim=True)
+
+        def points_at(changes: Tensor) -> Tensor:
+            region = hunt.region
+            points = region.centres + region.raw(changes.view(region.centres.shape))
+            return points.to(region.centres.dtype).clamp(*region.box)
+
+        # Changes are flat, and in the units of the radius.
+        down, up = (hunt.region.changes(end).flatten(1) for end in hunt.region.box)
+        changes, nearest = torch.zeros_like(up), torch.zeros_like(up)
+        distance = torch.full_like(size(changes), torch.inf)
+        for _ in range(self.steps):
+            _, height, gradient = hunt.probe(points_at(changes), loss)
+            slope = hunt.region.raw(gradient.to(changes.dtype)).flatten(1)
+            peak = slope.abs().amax(1, keepdim=True).clamp_min(torch.finfo(slope.dtype).tiny)
+            slope, height = slope / peak, (height[:, None] / peak).to(slope).nan_to_num()
+            onward = shortest_move(slope, height, down - changes, up - changes, norm)
+            height = height - (slope * changes).sum(1, keepdim=True)
+            afresh = shortest_move(slope, height, down, up, norm)
+            near, far = size(onward).clamp_min(1e-8), size(afresh).clamp_min(1e-8)
+            pull = (near / (near + far)).clamp_max(MOST_PULL)
+            changes = (changes + OVERSHOOT * onward).lerp(OVERSHOOT * afresh, pull)
+            changes = changes.nan_to_num(0.0, 0.0, 0.0).clamp(down, up)
+
+            points, reach = points_at(changes), size(changes)
+            logits = hunt.oracle.logits(points)
+            wrong = (logits.argmax(1) != hunt.labels)[:, None]
+            nearer = wrong & (reach < distance)
+            nearest, distance = changes.where(nearer, nearest), reach.where(nearer, distance)
+            changes = torch.where(wrong, RETREAT * changes, changes)
+            outside = reach > hunt.region.radii.view(-1, 1)
+            changes, nearest, distance, down, up = hunt.review(
+                hunt.region.project(points),
+                logits.masked_fill(outside, torch.nan),
+                *(changes, nearest, distance, down, up),
+            )
+            if hunt.over:
+                return
+        hunt.finish(hunt.region.project(points_at(nearest), nearest=True))

@@ -1,0 +1,125 @@
+"""Attacks that look for a wrong answer, and leave each example as soon as they have one."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Generator, Tensor, nn
+
+from margrave.attacks.base import Candidates, attacking
+from margrave.attacks.losses import margins, pick
+from margrave.attacks.oracle import Oracle
+from margrave.attacks.pursuit import Pursuit
+from margrave.attacks.region import Region
+from margrave.core.threat import Threat
+
+
+class Hunt(Pursuit):
+    """A pursuit that keeps each row's point of lowest margin.
+
+    A row draws its noise from its own entry of ``seeds``, and choices that all rows share come
+    from ``seed``, so its fate does not depend on its batch. Rows with the same entry of
+    ``owners`` attack one example, and stop together. ``starts`` replace an attack's own start.
+    """
+
+    def __init__(
+        self,
+        oracle: Oracle,
+        region: Region,
+        labels: Tensor,
+        *,
+        seed: int,
+        seeds: Tensor,
+        targets: Tensor | None = None,
+        owners: Tensor | None = None,
+        starts: Tensor | None = None,
+    ) -> None:
+        super().__init__(oracle, region, labels)
+        self.generator = Generator().manual_seed(seed)
+        self.seeds, self.targets, self.owners, self.starts = seeds, targets, owners, starts
+        self.margins = region.radii.new_full((len(labels),), torch.inf)
+        # The label's lowest lead over the row's target, which ranks the targets of an example.
+        self.target_margins = self.margins.clone()
+
+    def noise(self) -> Tensor:
+        """Return standard normal noise for the first batch."""
+        noise, generator = torch.empty(self.points.shape), Generator()
+        for row, seed in zip(noise, self.seeds.tolist(), strict=True):
+            row.normal_(generator=generator.manual_seed(seed))
+        return noise.to(self.region.radii)
+
+    def start(self) -> Tensor:
+        return self.region.corner(self.noise()) if self.starts is None else self.starts
+
+    def observe(self, points: Tensor, logits: Tensor) -> Tensor:
+        found = margins(logits, self.labels).to(self.margins.dtype)
+        lower = (found < self.margins[self.rows]).nonzero()[:, 0]
+        rows = self.rows[lower]
+        self.margins[rows] = found[lower]
+        self.points.index_copy_(0, rows, points.index_select(0, lower))
+        if self.targets is not None:
+            lead = pick(logits, self.labels) - pick(logits, self.targets[self.rows])
+            self.target_margins[self.rows] = self.target_margins[self.rows].fmin(lead.to(found))
+        # A break by a hair is kept, but the search goes on for one that holds in any batch.
+        done = found < -self.oracle.tolerance(logits, points.dtype)
+        if self.owners is not None and done.any():
+            owners = self.owners[self.rows]
+            return torch.isin(owners, owners[done])
+        return done
+
+    def finish(self, points: Tensor) -> None:
+        if not self.over:
+            self.observe(points, self.oracle.logits(points))
+
+
+class Search(ABC):
+    """An attack that works on a ``Hunt``. With ``targets``, it aims at that many rivals in turn."""
+
+    targets: int = 0
+
+    @property
+    def length(self) -> int:
+        """The most steps that one search takes."""
+        return int(getattr(self, "steps", None) or getattr(self, "queries", 1))
+
+    @abstractmethod
+    def search(self, hunt: Hunt) -> None: ...
+
+    def __call__(
+        self,
+        model: nn.Module,
+        inputs: Tensor,
+        labels: Tensor,
+        threat: Threat,
+        *,
+        generator: Generator,
+    ) -> Candidates:
+        with attacking(model):
+            oracle, region = Oracle(model), Region(inputs, threat)
+            logits = oracle.logits(inputs)
+            rivals = nearest_rivals(logits, labels, max(self.targets, 1))
+            points, steps = region.centres.clone(), torch.zeros_like(labels)
+            lowest = margins(logits, labels).to(region.radii)
+            for targets in rivals.T:
+                rows = (lowest >= 0).nonzero()[:, 0]
+                seed, *seeds = torch.randint(2**31, (len(rows) + 1,), generator=generator).tolist()
+                if not seeds:
+                    break
+                hunt = Hunt(
+                    oracle,
+                    region[rows],
+                    labels[rows],
+                    seed=seed,
+                    seeds=torch.tensor(seeds),
+                    targets=targets[rows] if self.targets else None,
+                )
+                self.search(hunt)
+                lower = hunt.margins < lowest[rows]
+                points[rows[lower]], lowest[rows[lower]] = hunt.points[lower], hunt.margins[lower]
+                steps[rows] += hunt.steps
+            return Candidates(points, steps)
+
+
+def nearest_rivals(logits: Tensor, labels: Tensor, count: int) -> Tensor:
+    """Return up to ``count`` wrong classes for each example, highest logit first."""
+    others = logits.nan_to_num().scatter(1, labels[:, None], -torch.inf)
+    return others.topk(min(count, logits.shape[1] - 1)).indices

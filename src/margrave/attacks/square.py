@@ -1,0 +1,168 @@
+"""Searches that use no gradient: the Square attack, and plain noise."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Generator, Tensor
+
+from margrave.attacks.base import ATTACKS, check_count
+from margrave.attacks.hunt import Hunt, Search
+from margrave.attacks.losses import margins
+from margrave.attacks.region import Region, unit_length
+
+FIRST_SHARE = 0.8
+HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+
+
+@lru_cache(maxsize=256)
+def bumps(height: int, width: int) -> Tensor:
+    """Return a pattern of length 1: two heaps of nested rectangles, one of them negative."""
+
+    def heap(rows: int) -> Tensor:
+        down, across = ((torch.arange(side) - side // 2).abs() for side in (rows, width))
+        ring = torch.maximum(down[:, None], across)
+        weights = torch.arange(1.0, max(rows, width) // 2 + 2) ** -2
+        values = weights.flip(0).cumsum(0).flip(0)[ring]
+        return values / values.norm()
+
+    if height == 1:
+        return torch.ones(1, 1) if width == 1 else bumps(width, 1).T
+    return torch.cat([heap(height // 2), -heap(height - height // 2)]) / math.sqrt(2)
+
+
+class Layout:
+    """An input seen as channels of positions, and the random windows on them.
+
+    Images get squares, sequences get intervals, and a table's row gets random sets of features.
+    """
+
+    def __init__(self, shape: torch.Size, generator: Generator) -> None:
+        self.generator, self.ordered = generator, len(shape) > 1
+        # Few rows are the channels of a sequence; many are a picture with no channel axis.
+        planar = len(shape) > 2 or (len(shape) == 2 and shape[0] >= 8)
+        self.height, self.width = (shape[-2] if planar else 1), shape[-1]
+        self.channels = math.prod(shape) // (self.height * self.width)
+        self.grid = torch.arange(self.height * self.width).view(self.height, self.width)
+
+    def sides(self, share: float, *, odd: bool) -> tuple[int, int]:
+        area = share * self.height * self.width
+        side = round(area if self.height == 1 else math.sqrt(area))
+        side = max(side | 1, 3) if odd else max(side, 1)
+        return min(side, self.height), min(side, self.width)
+
+    def window(self, height: int, width: int) -> Tensor:
+        if not self.ordered:
+            return torch.randperm(self.width, generator=self.generator)[:width]
+        down, across = torch.rand(2, generator=self.generator).tolist()
+        top, left = int(down * (self.height - height + 1)), int(across * (self.width - width + 1))
+        return self.grid[top : top + height, left : left + width].flatten()
+
+    def signs(self, positions: int) -> Tensor:
+        """Draw a sign for each channel or, where neighbours mean nothing, for each position."""
+        shape = (self.channels, 1 if self.ordered else positions)
+        return torch.randint(2, shape, generator=self.generator) * 2.0 - 1
+
+    def pattern(self, height: int, width: int) -> Tensor:
+        turned = bool(torch.randint(2, (), generator=self.generator))
+        pattern = bumps(width, height).T if turned else bumps(height, width)
+        return self.signs(height * width) * pattern.flatten()
+
+    def stripes(self, noise: Tensor) -> Tensor:
+        return noise.view(-1, self.channels, self.height, self.width)[:, :, :1].expand(
+            -1, -1, self.height, -1
+        )
+
+    def tiles(self, noise: Tensor) -> Tensor:
+        side = max((self.width if self.height == 1 else self.height) // 5, 1)
+        tiled = noise.view(len(noise), self.channels, -1).sign()
+        for band in self.grid.split(side) if self.ordered else ():
+            for tile in band.split(side, dim=1):
+                where = tile.flatten().to(noise.device)
+                tiled[:, :, where] = tiled[:, :, where[:1]] * self.pattern(*tile.shape).to(noise)
+        return tiled
+
+
+@ATTACKS.register("square")
+@dataclass(kw_only=True)
+class Square(Search):
+    """Random search on shrinking windows (Andriushchenko et al., 2020), with forward passes only.
+
+    Given a start that another attack found, it leaves out the large windows.
+    """
+
+    queries: int = 5000
+
+    def __post_init__(self) -> None:
+        check_count("queries", self.queries, 1)
+
+    def search(self, hunt: Hunt) -> None:
+        layout, linf = Layout(hunt.points.shape[1:], hunt.generator), hunt.region.norm == "linf"
+        if hunt.starts is None:
+            noise = (layout.stripes if linf else layout.tiles)(hunt.noise())
+            points, skipped = hunt.region.corner(noise.reshape(hunt.points.shape)), 0
+        else:
+            points, skipped = hunt.starts.clone(), HALVINGS[4]
+        proposal, lowest = points, torch.full_like(hunt.margins, torch.inf)
+        for query in range(skipped, skipped + self.queries):
+            logits = hunt.oracle.logits(proposal)
+            found = margins(logits, hunt.labels).to(lowest)
+            # Equal margins pass too, so that the search can cross a plateau.
+            lower = (found <= lowest).nonzero()[:, 0]
+            points.index_copy_(0, lower, proposal.index_select(0, lower))
+            points, lowest = hunt.review(proposal, logits, points, lowest.fmin(found))
+            if hunt.over:
+                return
+            share = FIRST_SHARE / 2 ** bisect_left(HALVINGS, query)
+            proposal = (_repaint if linf else _move_energy)(points, hunt.region, layout, share)
+
+
+def _repaint(points: Tensor, region: Region, layout: Layout, share: float) -> Tensor:
+    """Set a window to one end of its range; to the other end where that would change nothing."""
+    where = layout.window(*layout.sides(share, odd=False)).to(points.device)
+    raised = layout.signs(len(where)).to(points.device) > 0
+    shape = (len(points), layout.channels, -1)
+    now, low, high = (
+        values.reshape(shape).index_select(2, where) for values in (points, region.low, region.high)
+    )
+    idle = (torch.where(raised, high, low) == now).flatten(1).all(1)[:, None, None]
+    painted = torch.where(raised ^ idle, high, low)
+    return points.reshape(shape).index_copy(2, where, painted).view(points.shape)
+
+
+def _move_energy(points: Tensor, region: Region, layout: Layout, share: float) -> Tensor:
+    """Empty one window, and spend its share of the radius on a new pattern in another."""
+    sides = layout.sides(share, odd=layout.ordered)
+    filled, emptied = (layout.window(*sides).to(points.device) for _ in range(2))
+    changes = region.changes(points).reshape(len(points), layout.channels, -1)
+    spent = torch.linalg.vector_norm(changes, dim=(1, 2), keepdim=True).square()
+    spare = (region.radii.view(-1, 1, 1).square() - spent).clamp_min(0) / layout.channels
+    both = changes.index_select(2, torch.cat([filled, emptied]).unique())
+    energy = both.square().sum(2, keepdim=True) + spare
+    heading = _unit(changes.index_select(2, filled)) + layout.pattern(*sides).to(changes)
+    changes.index_fill_(2, emptied, 0).index_copy_(2, filled, _unit(heading) * energy.sqrt())
+    return region.at(region.radii * unit_length(changes.view(points.shape)))
+
+
+def _unit(values: Tensor) -> Tensor:
+    return torch.nn.functional.normalize(values, dim=2, eps=1e-30)
+
+
+@dataclass(kw_only=True)
+class Noise(Search):
+    """Random extreme points. Where they beat gradients, the gradients mislead."""
+
+    queries: int = 50
+
+    def search(self, hunt: Hunt) -> None:
+        noise = hunt.noise()
+        for _ in range(self.queries):
+            # One shuffle turns every row's noise into a fresh draw, whatever its batch.
+            order = torch.randperm(noise[0].numel(), generator=hunt.generator).to(noise.device)
+            signs = torch.randn(noise.shape[1:], generator=hunt.generator).sign().to(noise)
+            points = hunt.region.corner(noise.flatten(1)[:, order].view_as(noise) * signs)
+            (noise,) = hunt.review(points, hunt.oracle.logits(points), noise)
+            if hunt.over:
+                return

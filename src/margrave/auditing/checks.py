@@ -1,0 +1,207 @@
+"""Signs that a model's gradients mislead (Athalye et al., 2018; Carlini et al., 2019).
+
+A flag says that gradient attacks understate what can be broken. Passing proves nothing.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from margrave.auditing import probes
+from margrave.auditing.campaign import Campaign, Stage
+from margrave.auditing.inspection import SATURATED_MARGIN, Traits
+from margrave.auditing.plan import BLACK_BOX, RESTARTS, move_of
+
+# name: (what a flag means, what to do about it)
+EXPLANATIONS = {
+    "random model": (
+        "The same input gives different outputs, so single gradients are noisy and nothing can be "
+        "certified. The audit averages logits and gradients over several draws.",
+        "Remove the randomness from evaluation mode, or audit the averaged model that you deploy.",
+    ),
+    "probabilities": (
+        "The outputs are probabilities. A saturated softmax hides the gradient from common "
+        "attacks, so the audit attacks the logits behind it.",
+        "Return logits from the model.",
+    ),
+    "saturated logits": (
+        "The logits are so far apart that the gradient of cross-entropy rounds to zero. The audit "
+        "rescales them, which changes no answer.",
+        "Distrust figures from cross-entropy attacks on this model, or divide its logits.",
+    ),
+    "inner optimisation": (
+        "The forward pass differentiates, as test-time defences do. Gradients through such a "
+        "loop often vanish or explode.",
+        "Write an attack that is adapted to this defence.",
+    ),
+    "zero gradient": (
+        "At some inputs the gradient is zero or not a number, so it shows no way to go. The audit "
+        "differentiates through the rounding steps that it finds, and searches without gradients.",
+        "Look for rounding, thresholds, detach() or saturated units, and audit without them too.",
+    ),
+    "wrong slope": (
+        "A short step along the gradient does not change the margin as the gradient predicts.",
+        "Look for steps with a made-up backward pass, and audit a smooth copy of the model too.",
+    ),
+    "one step wins": (
+        "One gradient step broke examples that many steps left.",
+        "Treat the attacked accuracy as too high, and run the complete audit.",
+    ),
+    "noise wins": (
+        "Random changes broke examples that gradient attacks left.",
+        "Treat the attacked accuracy as too high, and run the complete audit.",
+    ),
+    "black box wins": (
+        "Square, which uses no gradient, broke examples that gradient attacks clearly missed.",
+        "Run the complete audit with several seeds, and count an example broken by any of them.",
+    ),
+    "not converged": (
+        "More steps and new starts kept breaking examples that the first attacks clearly missed.",
+        "Run the complete audit with several seeds, and count an example broken by any of them.",
+    ),
+    "plain PGD overstates": (
+        "The loss is far from linear within the threat, and plain PGD misses many breaks. Logit "
+        "squeezing and label smoothing without an adversary have this effect.",
+        "Do not quote PGD accuracy for this model. Train with an adversary or for a certificate.",
+    ),
+    "larger radius does not help": (
+        "Fresh attacks did no better when the radius grew, although the allowed set contains the "
+        "smaller one.",
+        "Look for steps that flatten the model near the data, and audit without them too.",
+    ),
+    "huge radius fails": (
+        "Attacks failed in a ball that is known to hold a wrong answer.",
+        "Look for steps that flatten the model near the data, and audit without them too.",
+    ),
+}
+# A later break counts against the gradients only if this share of the clean margin was left.
+CLEAR_MISS = 0.05
+
+
+@dataclass(frozen=True)
+class Check:
+    """One sign of gradient masking: what was counted, what a flag means, and what to do."""
+
+    name: str
+    flagged: bool
+    finding: str
+    meaning: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"Gradient masking, {self.name}: {self.finding} {self.meaning} {self.advice}"
+
+
+Finding = tuple[str, bool, str]
+
+
+def masking_checks(campaign: Campaign, traits: Traits, certified: torch.Tensor) -> list[Check]:
+    findings = list(_of_the_model(traits))
+    if probes.HUGE in campaign.state.stages:
+        findings += _of_late_breaks(campaign)
+        findings += [_of_plain_pgd(campaign, traits, certified), *_of_other_radii(campaign)]
+    return [Check(*finding, *EXPLANATIONS[finding[0]]) for finding in findings]
+
+
+def _notable(count: int, total: int, share: float = 0.002) -> bool:
+    return count > 1 and count > share * total
+
+
+def _of_the_model(traits: Traits) -> Iterator[Finding]:
+    def says(holds: bool, yes: str, no: str) -> tuple[bool, str]:
+        return holds, yes if holds else no
+
+    yield "random model", *says(traits.random, "Five passes differed.", "Five passes agreed.")
+    yield (
+        "probabilities",
+        *says(
+            traits.probabilities,
+            "All outputs are 0 or more and sum to 1.",
+            "The outputs are logits.",
+        ),
+    )
+    yield (
+        "inner optimisation",
+        *says(
+            traits.differentiates, "The model calls autograd.", "The model does not call autograd."
+        ),
+    )
+    sampled = traits.sampled
+    yield (
+        "saturated logits",
+        traits.saturated > sampled / 4,
+        f"{traits.saturated} of {sampled} examples have a margin above {SATURATED_MARGIN:g}.",
+    )
+    yield (
+        "zero gradient",
+        traits.dead > 1 or traits.dead == sampled,
+        f"{traits.dead} of {sampled} examples have no gradient.",
+    )
+    if traits.slopes_measured:
+        yield (
+            "wrong slope",
+            _notable(traits.slopes_wrong, traits.slopes_measured, 0.5),
+            f"{traits.slopes_wrong} of {traits.slopes_measured} short steps were off by more "
+            "than a factor of 2.",
+        )
+
+
+def _of_late_breaks(campaign: Campaign) -> Iterator[Finding]:
+    clean = campaign.clean_margins
+
+    def clear_breaks(stage: Stage) -> int:
+        return int(
+            (stage.broke & (stage.margins_before > CLEAR_MISS * clean[stage.examples])).sum()
+        )
+
+    for name, moves in (
+        ("one step wins", {probes.ONE_STEP}),
+        ("noise wins", {probes.NOISE}),
+        ("black box wins", BLACK_BOX),
+        ("not converged", RESTARTS),
+    ):
+        stages = [each for key, each in campaign.state.stages.items() if move_of(key) in moves]
+        if stages:
+            tried = len(torch.cat([stage.examples for stage in stages]).unique())
+            broke = sum(map(clear_breaks, stages))
+            finding = f"{broke} of {tried} survivors fell from a clear margin."
+            yield name, _notable(broke, len(clean)), finding
+
+
+def _of_plain_pgd(campaign: Campaign, traits: Traits, certified: torch.Tensor) -> Finding:
+    stage = campaign.state.stages[probes.PLAIN]
+    missed = int((campaign.state.broken[stage.examples] & ~stage.fell).sum())
+    gap = (
+        missed / max(len(stage.examples), 1) * float((campaign.correct & ~certified).float().mean())
+    )
+    finding = (
+        f"PGD with 20 steps missed {missed} breaks in {len(stage.examples)} examples, which is "
+        f"{100 * gap:.1f} points of accuracy; a full step gains {traits.linearity:.0%} of what "
+        "the gradient promises."
+    )
+    # On a nearly linear model the gap only shows that cross-entropy aims at no one class.
+    return "plain PGD overstates", missed > 1 and gap > 0.05 and traits.linearity < 0.5, finding
+
+
+def _of_other_radii(campaign: Campaign) -> Iterator[Finding]:
+    sweep, radius = campaign.state.stages[probes.SWEEP], campaign.threat.radius
+    lowest = {}
+    for factor in (1, 4):
+        jobs = sweep.radii == factor * radius
+        lowest[factor] = torch.full_like(campaign.clean_margins, torch.nan)
+        lowest[factor][sweep.examples[jobs]] = sweep.margins[jobs]
+    clean = campaign.clean_margins
+    # Examples whose margin hardly moves at the threat would only compare rounding errors.
+    compared = (clean - lowest[1] > 1e-3 * clean) & ~lowest[4].isnan()
+    stuck = compared & (lowest[4] > 0) & (clean - lowest[4] < 1.02 * (clean - lowest[1]))
+    count, total = int(stuck.sum()), int(compared.sum())
+    yield (
+        "larger radius does not help",
+        _notable(count, total, 0.25),
+        f"{count} of {total} examples came no nearer to a break at four times the radius.",
+    )
+    huge = campaign.state.stages[probes.HUGE]
+    count, total = int((~huge.fell).sum()), len(huge.fell)
+    if total:
+        yield "huge radius fails", _notable(count, total, 0.1), f"{count} of {total} survived."

@@ -1,0 +1,156 @@
+"""Which attacks an effort runs, and on which examples."""
+
+import math
+from dataclasses import dataclass
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from margrave.attacks.apgd import APGD
+from margrave.attacks.fab import FAB
+from margrave.attacks.hunt import Search, nearest_rivals
+from margrave.attacks.scheduled import GAMA, Alternating
+from margrave.attacks.square import Square
+from margrave.auditing.campaign import Campaign, Stage, Start
+from margrave.core.threat import Effort
+
+SHORT = APGD(steps=10, loss="margin")
+MOST_RIVALS = 9
+
+
+@dataclass(frozen=True)
+class Move:
+    """An attack in a plan. One that is not for ``everyone`` begins with the likeliest examples."""
+
+    name: str
+    attack: Search
+    everyone: bool = False
+    start: Start = "random"
+
+
+def _targeted(most: int) -> APGD:
+    return APGD(loss="dlr", targets=most)
+
+
+OPENING = (
+    Move("APGD-T on the nearest rival", _targeted(1), everyone=True),
+    Move("Short GAMA", GAMA(steps=50), everyone=True),
+)
+POLISH = Move("Square from the best point", Square(queries=1000), start="best")
+PLANS: dict[Effort, tuple[Move, ...]] = {
+    "quick": (Move("Short Square from the best point", Square(queries=200), start="best"),),
+    "default": (
+        *OPENING,
+        Move("APGD-CE", APGD()),
+        Move("Alternating PGD", Alternating()),
+        Move("APGD-T", _targeted(6)),
+        Move("FAB-T", FAB(targets=2)),
+        POLISH,
+        Move("Square", Square(queries=4000)),
+    ),
+    "complete": (
+        *OPENING,
+        Move("Alternating PGD", Alternating()),
+        Move("APGD-CE", APGD(), everyone=True),
+        Move("APGD-T", _targeted(MOST_RIVALS), everyone=True),
+        Move("FAB-T", FAB(targets=MOST_RIVALS), everyone=True),
+        POLISH,
+        Move("Square", Square(), everyone=True),
+    ),
+}
+# Searches that compare single values are lost in a random model's noise.
+FOR_RANDOM_MODELS = (
+    OPENING[0],
+    Move("APGD-CE", APGD(), everyone=True),
+    Move("APGD-DLR", APGD(loss="dlr"), everyone=True),
+)
+_MOVES = [move for plan in (*PLANS.values(), FOR_RANDOM_MODELS) for move in plan]
+BLACK_BOX = {move.name for move in _MOVES if isinstance(move.attack, Square)}
+RESTARTS = {move.name for move in _MOVES if move not in OPENING} - BLACK_BOX
+
+
+def move_of(stage_name: str) -> str:
+    """Return the name of the move that a stage belongs to."""
+    return stage_name.partition(", ")[0]
+
+
+def scout(campaign: Campaign, certified: Tensor) -> Stage:
+    """Break the easy examples with a few steps, before anything costly looks at them."""
+    examples = (campaign.correct & ~certified).nonzero()[:, 0]
+    return campaign.run("Short APGD", SHORT, examples, start="input")
+
+
+class Siege:
+    """Attacks the examples that are neither certified nor broken, at their open classes only."""
+
+    def __init__(self, campaign: Campaign, certified: Tensor, open_classes: Tensor | None) -> None:
+        self.campaign, self.certified = campaign, certified
+        logits, labels = campaign.logits, campaign.split.labels
+        if open_classes is None:
+            open_classes = torch.ones_like(logits, dtype=torch.bool)
+        open_classes = open_classes.scatter(1, labels[:, None], False)
+        rivals = nearest_rivals(logits.masked_fill(~open_classes, -torch.inf), labels, MOST_RIVALS)
+        self.rivals = rivals.where(open_classes.gather(1, rivals), -1)
+
+        examples, targets = self._aim(self.survivors.nonzero()[:, 0], MOST_RIVALS)
+        stage = campaign.run("Short APGD on each rival", SHORT, examples, targets=targets)
+        # From here on, rivals are in the order of how near this short attack came to them.
+        reached = torch.full(logits.shape, torch.inf, dtype=torch.float64)
+        reached[stage.examples, stage.targets] = stage.target_margins
+        reached = reached.gather(1, rivals).masked_fill(self.rivals < 0, torch.inf)
+        self.rivals = self.rivals.gather(1, reached.argsort(dim=1, stable=True))
+
+    @property
+    def survivors(self) -> Tensor:
+        return ~self.campaign.state.broken & ~self.certified
+
+    def play(self, move: Move) -> None:
+        """Attack everyone, or else ever wider bands of the likeliest until one yields nothing."""
+        if move.everyone:
+            self.finish(move)
+            return
+        survivors = self.survivors
+        total = int(survivors.sum())
+        examples = self._likeliest(survivors, min(max(math.ceil(total / 10), 2), 64))
+        # A random few stand for the examples whose margins say nothing.
+        others = survivors.index_fill(0, examples, False)
+        examples = torch.cat(
+            [examples, self.campaign.sample(others, min(math.ceil(total / 30), 32))]
+        )
+        tried = 0
+        for band in count(1):
+            stage = self._run(f"{move.name}, band {band}", move, examples)
+            if not stage.broke.any():
+                return
+            tried += len(stage.examples.unique())
+            examples = self._likeliest(self._untried(move), tried)
+
+    def finish(self, move: Move) -> None:
+        """Attack every survivor that this move has not yet tried."""
+        self._run(move.name, move, self._untried(move).nonzero()[:, 0])
+
+    def _untried(self, move: Move) -> Tensor:
+        untried = self.survivors
+        for name, stage in self.campaign.state.stages.items():
+            if move_of(name) == move.name:
+                untried[stage.examples] = False
+        return untried
+
+    def _likeliest(self, among: Tensor, most: int) -> Tensor:
+        """Rank by the margin left, both as it is and as a share of the clean margin."""
+        examples = among.nonzero()[:, 0]
+        left = self.campaign.state.margins[examples]
+        share = left / self.campaign.clean_margins[examples].clamp_min(1e-30)
+        first, second = (key.argsort(stable=True).argsort() for key in (left, share))
+        return examples[first.minimum(second).argsort(stable=True)[:most]]
+
+    def _aim(self, examples: Tensor, most: int) -> tuple[Tensor, Tensor]:
+        targets = self.rivals[examples, :most]
+        return examples[:, None].expand_as(targets)[targets >= 0], targets[targets >= 0]
+
+    def _run(self, name: str, move: Move, examples: Tensor) -> Stage:
+        targets = None
+        if move.attack.targets:
+            examples, targets = self._aim(examples, move.attack.targets)
+        return self.campaign.run(name, move.attack, examples, targets=targets, start=move.start)

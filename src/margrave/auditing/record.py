@@ -1,0 +1,131 @@
+"""What an audit found."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from margrave.auditing.checks import Check
+from margrave.auditing.intervals import confidence_interval
+from margrave.certificates.record import Certificate
+from margrave.core.threat import Effort, Threat
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What one attack did: the examples that it tried and broke, and the passes that it spent."""
+
+    name: str
+    tried: int
+    broke: int
+    forward_passes: int
+    backward_passes: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Audit:
+    """Each example ends certified, broken or open. Tensors have a row per example, on the CPU.
+
+    ``broken`` includes the examples that are wrong from the start. ``adversarial`` has the
+    model's float type; it holds the point that broke an example, or else the input itself.
+    ``certificate`` is None where nothing can be proved.
+    """
+
+    threat: Threat
+    effort: Effort
+    seed: int
+    escalated: bool
+    labels: Tensor
+    correct: Tensor
+    certified: Tensor
+    broken: Tensor
+    adversarial: Tensor
+    certificate: Certificate | None
+    checks: list[Check]
+    attacks: list[Tally]
+    warnings: list[str]
+    classes: tuple[str, ...] | None = None
+    curve: list[tuple[float, float]] = field(default_factory=list)
+    exhibits: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def clean_accuracy(self) -> float:
+        return _share(self.correct)
+
+    @property
+    def attacked_accuracy(self) -> float:
+        """The share that no attack broke: a ceiling on the share that holds."""
+        return _share(~self.broken)
+
+    @property
+    def certified_accuracy(self) -> float | None:
+        return None if self.certificate is None else _share(self.certified)
+
+    @property
+    def verdicts(self) -> list[str]:
+        pairs = zip(self.broken.tolist(), self.certified.tolist(), strict=True)
+        return ["broken" if lost else "certified" if safe else "open" for lost, safe in pairs]
+
+    @property
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        """95% confidence intervals for the accuracies, by the accuracies' names."""
+        return {
+            name: confidence_interval(accuracy, len(self.labels))
+            for name, accuracy in self._accuracies().items()
+            if accuracy is not None
+        }
+
+    @property
+    def forward_passes(self) -> int:
+        return sum(attack.forward_passes for attack in self.attacks)
+
+    @property
+    def backward_passes(self) -> int:
+        return sum(attack.backward_passes for attack in self.attacks)
+
+    def record(self) -> dict[str, Any]:
+        """Return, as JSON values, all that the report shows."""
+        return {
+            "version": VERSION,
+            "examples": len(self.labels),
+            **self._accuracies(),
+            "intervals": {name: list(ends) for name, ends in self.intervals.items()},
+            "threat": self.threat.record(),
+            "effort": self.effort,
+            "seed": self.seed,
+            "escalated": self.escalated,
+            "forward_passes": self.forward_passes,
+            "backward_passes": self.backward_passes,
+            "warnings": list(self.warnings),
+            "checks": [asdict(check) for check in self.checks],
+            "attacks": [asdict(attack) for attack in self.attacks],
+            "curve": [list(point) for point in self.curve],
+            "classes": self.classes and list(self.classes),
+            "labels": self.labels.tolist(),
+            "correct": self.correct.tolist(),
+            "verdicts": self.verdicts,
+            "exhibits": self.exhibits,
+        }
+
+    def __repr__(self) -> str:
+        figures = ", ".join(
+            f"{name}={accuracy if accuracy is None else round(accuracy, 4)}"
+            for name, accuracy in self._accuracies().items()
+        )
+        return (
+            f"Audit({len(self.labels)} examples at {self.threat}, effort={self.effort!r}, "
+            f"{figures}, {len(self.warnings)} warnings)"
+        )
+
+    def _accuracies(self) -> dict[str, float | None]:
+        return {
+            "clean_accuracy": self.clean_accuracy,
+            "attacked_accuracy": self.attacked_accuracy,
+            "certified_accuracy": self.certified_accuracy,
+        }
+
+
+def _share(marks: Tensor) -> float:
+    return int(marks.sum()) / len(marks)

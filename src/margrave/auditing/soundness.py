@@ -1,0 +1,63 @@
+"""Attacks on the certificate itself."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from margrave.attacks.apgd import APGD
+from margrave.attacks.losses import margins
+from margrave.auditing.campaign import Campaign
+from margrave.core.errors import SoundnessError
+from margrave.core.judging import logits_of, placement
+from margrave.core.threat import Threat
+from margrave.data.split import Split
+
+INSIDE = "Inside certified radii"
+NARROWEST, RANDOM = 24, 8
+
+
+def attack_certified(campaign: Campaign, certified: Tensor, proved: Tensor) -> None:
+    """Attack certified examples just inside their own radius, those nearest the threat first."""
+    candidates = (proved > 0) & campaign.correct
+    examples = (candidates & certified if certified.any() else candidates).nonzero()[:, 0]
+    nearest = examples[(proved[examples] - campaign.threat.radius).abs().argsort(stable=True)]
+    examples = torch.cat([nearest[:NARROWEST], campaign.sample(candidates, RANDOM)]).unique()
+    # An infinite radius is tried as far as floats can follow.
+    radii = proved[examples].nan_to_num(posinf=1e4 * max(campaign.threat.radius, 1)) * (1 - 1e-6)
+    campaign.run(INSIDE, APGD(steps=30, loss="margin"), examples, radii=radii, start="input")
+
+
+@dataclass
+class Referee:
+    """Holds each wrong answer against the radius ``proved`` for the example's label."""
+
+    model: nn.Module
+    split: Split
+    threat: Threat
+    proved: Tensor
+
+    def __call__(self, example: int, point: Tensor) -> None:
+        if not self.proved[example] > 0:
+            return
+        inputs, labels = self.split.batch(torch.tensor([example]))
+        distance = float(self.threat.size(point.double() - inputs.double()))
+        if distance < self.proved[example] and self._wrong_in_exact_arithmetic(point, labels):
+            raise SoundnessError(
+                f"Example {example} is certified up to {self.threat.norm} radius "
+                f"{float(self.proved[example]):.6g}, but a change of size {distance:.6g} gives a "
+                "wrong answer. Do not rely on this certificate. If it was made for these very "
+                "weights and examples, this is a fault in margrave: please report it."
+            )
+
+    def _wrong_in_exact_arithmetic(self, point: Tensor, labels: Tensor) -> bool:
+        """A certificate says nothing of the model's own rounding, so ask again in float64."""
+        device, _ = placement(self.model)
+        with torch.no_grad():
+            try:
+                logits = logits_of(deepcopy(self.model).cpu().double(), point[None].double())
+            except (RuntimeError, TypeError):  # The model cannot be copied, or fixes its type.
+                logits = logits_of(self.model, point[None].to(device, copy=True)).cpu()
+        rounding = 1024 * torch.finfo(logits.dtype).eps * logits.abs().max()
+        return bool(margins(logits, labels) < -rounding)
