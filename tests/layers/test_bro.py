@@ -11,6 +11,11 @@ from margrave.layers import BROConv2d, BROLinear
 V = torch.tensor([[1, 2], [0, 1], [1, 0], [2, 1]], dtype=torch.float64)
 
 
+@pytest.fixture
+def no_ridge(monkeypatch):
+    monkeypatch.setattr("margrave.layers.orthogonalizers.RIDGE", 0.0)
+
+
 def scrambled(layer):
     for parameter in layer.parameters():
         parameter.data.normal_()
@@ -28,20 +33,20 @@ def jacobian(layer, shape):
     ("inputs", "expected"),
     [((1, 2, 3, 4), (-3, 2, -1, -4)), ((1, 2, 3, 4), (-3, 2)), ((1, 2, 3), (-1.4, 1.2, 2.2, -2.4))],
 )
-def test_dense_worked_example(inputs, expected):
+def test_dense_worked_example(no_ridge, inputs, expected):
     layer = BROLinear(len(inputs), len(expected), rank_ratio=0.5).double()
     layer.weight.data = V
     assert layer(torch.tensor(inputs).double()).tolist() == pytest.approx(expected, abs=1e-9)
 
 
-def test_dense_worked_example_with_the_ridge_of_float32():
+def test_dense_worked_example_with_the_ridge():
     layer = BROLinear(4, 4).eval()
     layer.weight.data = V.float()
     expected = (-3.000024, 1.999952, -0.999928, -3.999904)
     assert layer(torch.tensor([1.0, 2, 3, 4])).tolist() == pytest.approx(expected, abs=2e-6)
 
 
-def test_convolution_worked_example():
+def test_convolution_worked_example(no_ridge):
     kernel = torch.zeros(2, 1, 3, 3, dtype=torch.float64)
     kernel[0, 0, 1, 1], kernel[1, 0, 1, 2], kernel[1, 0, 0, 1] = 1, 0.5, -0.25
     image = torch.tensor([1, 2, 3, 4, 0, 1, -1, 0], dtype=torch.float64).view(1, 2, 2, 2)
@@ -76,7 +81,7 @@ def test_fast_path_matches_the_direct_formula(
     def oracle(images):
         even = F.pad(images, (0, -image[1] % stride, 0, -image[0] % stride))
         blocks = F.pixel_unshuffle(even, stride)
-        return direct_bro(blocks, layer.weight, after, boundary) + layer.bias[:, None, None]
+        return direct_bro(blocks, layer.weight, after, boundary, 1e-5) + layer.bias[:, None, None]
 
     def derivatives(function):
         variables = images, layer.weight, layer.bias
@@ -89,7 +94,7 @@ def test_fast_path_matches_the_direct_formula(
     assert_close(derivatives(layer), derivatives(oracle), rtol=1e-6, atol=1e-6)
 
 
-def test_circular_mode_is_orthogonal():
+def test_circular_mode_is_orthogonal(no_ridge):
     layer = scrambled(BROConv2d(4, 4, boundary="circular").double())
     values = torch.linalg.svdvals(jacobian(layer, (4, 5, 6)))
     assert_close(values, torch.ones_like(values), rtol=0, atol=1e-8)

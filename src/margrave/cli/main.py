@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from margrave import __version__
-from margrave.cli import audit, certify, recipes, report, run, sweep, train
+from margrave.cli import audit, certify, export, predict, recipes, report, run, sweep, train
 from margrave.cli.output import BAD_INPUT, BROKEN_CERTIFICATE
 from margrave.core.errors import MargraveError, MargraveWarning, SoundnessError
 
@@ -27,6 +27,8 @@ app.command()(run.run)
 app.command()(train.train)
 app.command()(certify.certify)
 app.command()(audit.audit)
+app.command()(predict.predict)
+app.command()(export.export)
 app.command()(report.report)
 app.command()(sweep.sweep)
 app.command()(recipes.recipes)

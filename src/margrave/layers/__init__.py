@@ -8,6 +8,7 @@ from margrave.layers.activations import L2Pool2d, MaxMin
 from margrave.layers.base import CONVOLUTIONS, DENSE_LAYERS
 from margrave.layers.bro import BROConv2d, BROLinear
 from margrave.layers.centring import BatchCentring
+from margrave.layers.low_rank.convert import freeze, to_low_rank
 from margrave.layers.orthogonal import PatchConv2d
 from margrave.layers.standardise import Standardise
 from margrave.layers.unconstrained import NormalisedLinear
@@ -22,7 +23,9 @@ __all__ = [
     "PatchConv2d",
     "Standardise",
     "conv2d",
+    "freeze",
     "linear",
+    "to_low_rank",
 ]
 
 

@@ -58,7 +58,7 @@ class BROLinear(Dense):
         return _reflector_shape(self.inputs, self.outputs, self.rank_ratio)
 
     def constrain(self, free: Tensor) -> Tensor:
-        basis = cholesky(free, self.weight.dtype)
+        basis = cholesky(free)
         identity = torch.eye(self.outputs, self.inputs, dtype=free.dtype, device=free.device)
         return torch.addmm(identity, basis[: self.outputs], basis[: self.inputs].T, alpha=-2)
 

@@ -37,7 +37,7 @@ class FourierConvolution(Convolution):
 
 class _Cholesky(Constrained):
     def constrain(self, free: Tensor) -> Tensor:
-        return orthogonalizers.cholesky(free, self.weight.dtype)
+        return orthogonalizers.cholesky(free)
 
 
 class _Cayley(Constrained):

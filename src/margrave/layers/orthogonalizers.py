@@ -12,14 +12,16 @@ from torch import Tensor
 
 from margrave.layers.autodiff import is_plain_backward, is_transformed
 
+# The same in every float type and mode, so that casting a layer does not change its function.
+RIDGE = 1e-5
 
-def ridge(energy: Tensor, dtype: torch.dtype) -> Tensor:
+
+def ridge(energy: Tensor) -> Tensor:
     """Return the λ to add to a Gram matrix whose diagonal averages ``energy``, as a constant.
 
-    It lets weights of type ``dtype`` be rank-deficient or zero, and only ever contracts a layer.
+    It lets weights be rank-deficient or zero, and only ever contracts a layer.
     """
-    share = 1e-12 if dtype == torch.float64 else 1e-5
-    return share * energy.detach() + 1e-30
+    return RIDGE * energy.detach() + 1e-30
 
 
 def identity_like(square: Tensor) -> Tensor:
@@ -74,21 +76,21 @@ class _OrthonormalRows(torch.autograd.Function):
         return solved.mT, None
 
 
-def _either_shape(for_wide: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _either_shape(for_wide: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     @wraps(for_wide)
-    def orthogonalize(matrix: Tensor, *arguments: Any) -> Tensor:
+    def orthogonalize(matrix: Tensor) -> Tensor:
         if matrix.shape[-2] <= matrix.shape[-1]:
-            return for_wide(matrix, *arguments)
-        return for_wide(matrix.mT, *arguments).mT
+            return for_wide(matrix)
+        return for_wide(matrix.mT).mT
 
     return orthogonalize
 
 
 @_either_shape
-def cholesky(matrix: Tensor, weight_type: torch.dtype) -> Tensor:
+def cholesky(matrix: Tensor) -> Tensor:
     """Orthonormalise the rows in order, as Gram-Schmidt would (Hu et al., ICLR 2024)."""
     energy = matrix.detach().abs().square().mean() * matrix.shape[-1]
-    return orthonormal_rows(matrix, ridge(energy, weight_type))
+    return orthonormal_rows(matrix, ridge(energy))
 
 
 @_either_shape

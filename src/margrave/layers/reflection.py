@@ -22,16 +22,16 @@ from margrave.layers.spectra import Transform, half_spectrum, symbols, tap_phase
 LARGEST_DIRECT_FACTOR = 32
 
 
-def kernel_ridge(kernel: Tensor, weight_type: torch.dtype) -> Tensor:
+def kernel_ridge(kernel: Tensor) -> Tensor:
     # One ridge from the whole kernel: a ridge per frequency would sink below the rounding
     # error of G wherever the symbol nearly vanishes.
-    return ridge(kernel.detach().square().sum() / kernel.shape[1], weight_type)
+    return ridge(kernel.detach().square().sum() / kernel.shape[1])
 
 
 def orthonormal_basis(kernel: Tensor, window: Window, weight_type: torch.dtype) -> Tensor:
     """Return the Q of ``core.fourier.reflect`` by operators that differentiate to any order."""
     columns = symbols(widened(kernel), half_spectrum(window.grid))
-    basis = orthonormal_rows(columns.mT, kernel_ridge(widened(kernel), weight_type)).mT
+    basis = orthonormal_rows(columns.mT, kernel_ridge(widened(kernel))).mT
     return torch.view_as_real(basis).to(weight_type, memory_format=torch.contiguous_format)
 
 
@@ -99,7 +99,7 @@ class Reflector:
         real_type = torch.promote_types(weight_type, torch.float32)
         transform = transform_for(window, real_type, kernel.device)
         gram = gram_matrices(kernel, transform.frequencies)
-        gram.diagonal(dim1=1, dim2=2).add_(kernel_ridge(kernel, weight_type))
+        gram.diagonal(dim1=1, dim2=2).add_(kernel_ridge(kernel))
         whitener = torch.zeros_like(gram)
         if _invert_factor(gram, whitener) and kernel.dtype != torch.float64:
             return cls.prepare(widened(kernel), window, weight_type, orthonormal=True)

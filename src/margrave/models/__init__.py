@@ -1,5 +1,24 @@
 """Architectures. Each is ``factory(input_shape, classes, **options)`` and takes raw inputs."""
 
+from margrave.models.classic import lenet5, vgg16
+from margrave.models.feedforward import convnet, mlp, net_4c3f, net_6c2f, net_8c2f, small_cnn
 from margrave.models.lipschitz import bronet, lipconvnet, liresnet
+from margrave.models.residual import resnet18, wide_resnet
+from margrave.models.transformer import vit
 
-__all__ = ["bronet", "lipconvnet", "liresnet"]
+__all__ = [
+    "bronet",
+    "convnet",
+    "lenet5",
+    "lipconvnet",
+    "liresnet",
+    "mlp",
+    "net_4c3f",
+    "net_6c2f",
+    "net_8c2f",
+    "resnet18",
+    "small_cnn",
+    "vgg16",
+    "vit",
+    "wide_resnet",
+]

@@ -21,7 +21,9 @@ from margrave.core.threat import Threat
 from margrave.data.augmentation import Augmentation
 from margrave.data.loading import load_like
 from margrave.data.split import Data, Split, as_split, hold_out
+from margrave.layers.low_rank.modules import LowRank
 from margrave.objectives.objective import Objective, default_objective
+from margrave.optim.condlr import CondLR
 from margrave.optim.standard import adam
 from margrave.recipes import building, schema
 from margrave.runs.folder import VERSION, RunFolder
@@ -71,7 +73,7 @@ def train(
     data = data if isinstance(data, Data) else _with_validation(as_split(data), threat)
     model.to(choose_device(device))
     objective = objective or default_objective(model, threat)
-    optimizer = optimizer or adam(model)
+    optimizer = optimizer or _default_optimizer(model)
     trainer = _trainer(model, data, threat, objective, optimizer, checked, augmentation, None)
     recipe = {"version": schema.VERSION} | building.describe(
         model, data, threat, objective, optimizer
@@ -105,6 +107,12 @@ def train_recipe(
     values = recipe.values()
     values["data"]["source"] = data.source
     return _fit(trainer, data, values, out, resume=resume, overwrite=overwrite)
+
+
+def _default_optimizer(model: nn.Module) -> Optimizer:
+    # Adam would let orthonormal factors drift without a word.
+    factored = any(isinstance(each, LowRank) and each.form == "usv" for each in model.modules())
+    return CondLR(model) if factored else adam(model)
 
 
 def _with_validation(split: Split, threat: Threat) -> Data:
