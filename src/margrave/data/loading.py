@@ -50,7 +50,7 @@ def load_data(
     options = {key: value for key, value in given.items() if value is not None}
     options = checked_options(load_data, options, "data")
     source = locate(source)
-    how = _reading(options)
+    how = reading_options(options)
     found = read(source, how)
     splits = {name: replace(split, classes=found.classes) for name, split in found.splits.items()}
     _check_shapes(splits, how, source)
@@ -93,7 +93,7 @@ def moments(split: Split) -> tuple[Tensor, Tensor]:
     return origin + total / len(split), variance.sqrt()
 
 
-def _reading(options: dict[str, Any]) -> Reading:
+def reading_options(options: dict[str, Any]) -> Reading:
     size, drop = options.get("size"), options.get("drop", [])
     return Reading(
         size=(size, size) if isinstance(size, int) else size,

@@ -22,6 +22,7 @@ class Unlabelled:
 
     names: list[str]
     inputs: Tensor
+    are_images: bool
 
 
 def read_unlabelled(
@@ -30,14 +31,19 @@ def read_unlabelled(
     *,
     features: Sequence[str] | None = None,
     decimal: Mark | None = None,
+    size: Sequence[int] | None = None,
 ) -> Unlabelled:
-    """Read files and folders as the training data were read. ``shape`` is None if unknown."""
+    """Read files and folders as the training data were read.
+
+    ``shape`` is the model's. Where that is no image's, or None, images get ``size`` or their own.
+    """
     names: list[str] = []
     parts = []
-    for path in _files(paths):
+    files = list(_files(paths))
+    for path in files:
         if isinstance(path, list):
-            size = shape if shape and len(shape) == 3 else survey(path, None)[0]
-            values, found = read_images(path, size, deep=True), list(map(str, path))
+            fitted = shape if shape and len(shape) == 3 else survey(path, size)[0]
+            values, found = read_images(path, fitted, deep=True), list(map(str, path))
         elif is_table(path):
             rows, values = read_rows(path, math.prod(shape) if shape else None, features, decimal)
             found = [f"{path}:{row}" for row in rows]
@@ -47,7 +53,7 @@ def read_unlabelled(
         shape = shape or tuple(values.shape[1:])
         parts.append(_shaped(values, shape, found[0]))
         names += found
-    return Unlabelled(names, torch.cat(parts))
+    return Unlabelled(names, torch.cat(parts), all(isinstance(each, list) for each in files))
 
 
 def _files(paths: Sequence[Path]) -> Iterator[Path | list[Path]]:

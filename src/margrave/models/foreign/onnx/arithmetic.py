@@ -181,7 +181,7 @@ def dropout(x: Tensor, ratio: float = 0.5, training_mode: bool = False, seed: in
 
 @operator("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return F.linear(a, b.T) if b.ndim == 2 else a @ b
+    return a @ b
 
 
 @operator("Gemm")

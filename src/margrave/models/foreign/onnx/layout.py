@@ -47,6 +47,10 @@ def unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
 
 @operator("Concat")
 def concat(*parts: Tensor, axis: int) -> Tensor:
+    # A file made for a batch of one stores its class token so, and must serve any batch.
+    batches = [part.shape[0] for part in parts if part.shape[0] != 1]
+    if axis % parts[0].ndim and 0 < len(batches) < len(parts):
+        parts = tuple(part.expand(batches[0], *part.shape[1:]) for part in parts)
     return torch.cat(parts, axis)
 
 
@@ -157,6 +161,7 @@ ON_SIZES: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Cast": lambda x, to, saturate=1: x,
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "ConstantOfShape": lambda shape, value: np.full(shape.tolist(), value.item(), object),
     "Div": np.floor_divide,
     "Equal": np.equal,
     "Gather": lambda x, indices, axis=0: np.take(x, indices.astype(int), axis),
@@ -164,6 +169,7 @@ ON_SIZES: dict[str, Callable[..., Any]] = {
     "Mod": lambda a, b, fmod=0: np.mod(a, b),
     "Mul": np.multiply,
     "Reshape": lambda x, shape, allowzero=0: x.reshape(shape.tolist()),
+    "Shape": shape_of,
     "Slice": lambda x, *ends, **named: slice_(x, *(each.tolist() for each in ends), **named),
     "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(axes)),
     "Sub": np.subtract,

@@ -178,6 +178,8 @@ def _parameter(value: Tensor | np.ndarray) -> Tensor:
 
 
 def _is_on_whole_numbers(node: Node, constants: Mapping[str, Tensor]) -> bool:
+    if node.operator == "ConstantOfShape":
+        return "value" in node.attributes and node.attributes["value"].dtype == torch.int64
     if node.operator not in layout.ON_SIZES or node.attributes.get("to") in layout.FLOAT_TYPES:
         return False
     return not any(constants[name].is_floating_point() for name in node.inputs if name in constants)

@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,13 @@ from torch import Tensor, nn
 
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.extras import require
-from margrave.data.limits import check_shape
+from margrave.data.limits import MAX_VALUES_PER_EXAMPLE
 from margrave.data.storage import reading
 from margrave.models.foreign.about import KEY, About
 from margrave.models.foreign.onnx.layout import FLOAT_TYPES
 from margrave.models.foreign.onnx.network import Network
 from margrave.models.foreign.onnx.nodes import nodes_of
 
-LARGEST_FIXED_BATCH = 4096
 TOLERANCE = 1e-3
 
 
@@ -56,39 +55,58 @@ class InPieces(nn.Module):
 
 
 def read_onnx(path: Path, input_shape: Sequence[int] | None) -> tuple[nn.Module, About]:
-    """``input_shape`` is that of the inputs to come, channels first, if it is known."""
+    """``input_shape`` is that of the inputs to come, channels first, if it is known.
+
+    A file that leaves its size open is checked against onnxruntime only once that is given.
+    """
     with reading(path, "an ONNX model"):
         proto = _load(path)
         text = {each.key: each.value for each in proto.metadata_props}.get(KEY)
         about = About.from_json(text, path) if text else About()
         try:
-            source, output = _ends(proto.graph)
-            batch, *declared = (each.dim_value for each in source.type.tensor_type.shape.dim)
-            ours, theirs, channels_last = _shapes(declared, input_shape or about.input_shape)
-            if batch > LARGEST_FIXED_BATCH:
-                raise InputError(f"Its batch of {batch:,} is past the limit of 4,096.")
-            opset = next(
-                each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")
-            )
-            network = Network(*nodes_of(proto.graph, output), source.name, output, opset)
-            probe = torch.rand(
-                max(batch, 0) or 2, *theirs, generator=torch.Generator().manual_seed(0)
-            )
-            probe = probe.to(FLOAT_TYPES[source.type.tensor_type.elem_type])
-            _compare_with_runtime(network, probe, path)
+            model, shape = _model(proto, path, input_shape or about.input_shape)
         except InputError as error:
             raise InputError(f"Cannot use {path}. {error}") from error
-        model = _for_any_batch(network, probe) if batch > 0 else network
-    return Arranged(model, theirs, channels_last).eval(), replace(about, input_shape=ours)
+    return model.eval(), replace(about, input_shape=shape)
 
 
-def runtime_outputs(path: Path, inputs: Tensor, names: list[str] | None = None) -> list[Tensor]:
+def _model(
+    proto: Any, path: Path, input_shape: Sequence[int] | None
+) -> tuple[nn.Module, tuple[int, ...] | None]:
+    source, output = _ends(proto.graph)
+    opset = next(each.version for each in proto.opset_import if each.domain in ("", "ai.onnx"))
+    network = Network(*nodes_of(proto.graph, output), source.name, output, opset)
+    batch, *declared = (each.dim_value for each in source.type.tensor_type.shape.dim)
+    if input_shape is None and min(declared) <= 0:
+        return network, None
+    ours, theirs, channels_last = _shapes(declared, input_shape)
+    if max(batch, 1) * math.prod(theirs) > MAX_VALUES_PER_EXAMPLE:
+        raise InputError(f"Its input is past the limit of {MAX_VALUES_PER_EXAMPLE:,} values.")
+    dtype = FLOAT_TYPES[source.type.tensor_type.elem_type]
+    probe = _noise(batch if batch > 0 else 2, theirs, dtype)
+    _compare_with_runtime(network, probe, path)
+    model = _for_any_batch(network, probe) if batch > 0 else network
+    return Arranged(model, theirs, channels_last), ours
+
+
+def _noise(count: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.rand(count, *shape, generator=torch.Generator().manual_seed(count)).to(dtype)
+
+
+def runtime_session(
+    path: Path, outputs: list[str] | None = None
+) -> Callable[[Tensor], list[Tensor]]:
+    """Return the function that runs the file in onnxruntime, on the CPU."""
     runtime = require("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-    outputs = session.run(names, {session.get_inputs()[0].name: inputs.numpy()})
-    return [torch.from_numpy(np.asarray(each)) for each in outputs]
+
+    def run(inputs: Tensor) -> list[Tensor]:
+        results = session.run(outputs, {session.get_inputs()[0].name: inputs.numpy()})
+        return [torch.from_numpy(np.asarray(each)) for each in results]
+
+    return run
 
 
 def _load(path: Path) -> Any:
@@ -137,12 +155,9 @@ def _shapes(
         return len(shape) == len(declared) and all(a <= 0 or a == b for a, b in sides)
 
     if given is None:
-        if min(declared) <= 0:
-            raise InputError("It leaves the size of its input open. Give that with --size.")
         last = len(declared) == 3 and declared[2] in (1, 3) and declared[0] > 3
         given = (declared[2], *declared[:2]) if last else declared
     ours = tuple(given)
-    check_shape((1, *ours), "It")
     if fits(ours):
         return ours, ours, False
     if len(ours) == 3 and fits(last_shape := (*ours[1:], ours[0])):
@@ -169,7 +184,7 @@ def _compare_with_runtime(network: Network, probe: Tensor, path: Path) -> None:
     ours = network(probe)
     require("onnxruntime", "onnx")
     try:
-        (theirs,) = runtime_outputs(path, probe, [network.output])
+        (theirs,) = runtime_session(path, [network.output])(probe)
     except Exception as error:  # onnxruntime's errors share no narrower class.
         reason = str(error).strip().partition("\n")[0]
         message = f"onnxruntime cannot run {path}, so our reading of it is unchecked: {reason}"
@@ -181,10 +196,7 @@ def _compare_with_runtime(network: Network, probe: Tensor, path: Path) -> None:
 
 def _for_any_batch(network: Network, probe: Tensor) -> nn.Module:
     in_pieces, freed = InPieces(network, len(probe)), copy.deepcopy(network)
-    others = torch.rand(
-        len(probe) + 2, *probe.shape[1:], generator=torch.Generator().manual_seed(1)
-    )
-    others = others.to(probe.dtype)
+    others = _noise(len(probe) + 2, probe.shape[1:], probe.dtype)
     try:
         freed.free_the_batch(probe)
         logits = freed(others)
