@@ -12,7 +12,7 @@ from margrave.layers.attention.analysis import analyse, jacobian_norm
 from margrave.layers.attention.heads import Heads
 from margrave.layers.attention.layouts import find_attention
 from margrave.layers.low_rank.convert import to_low_rank
-from margrave.models.huggingface import Preprocessed
+from margrave.models.pretrained import Preprocessed
 from margrave.models.transformer import vit
 
 THREAT = Threat("l2", 0.5, box=None)

@@ -7,7 +7,7 @@ from torch import nn
 
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.models.classic import lenet5, vgg16
-from margrave.models.huggingface import huggingface, load_classifier
+from margrave.models.pretrained import huggingface, load_classifier
 from margrave.models.transformer import Block, vit
 
 
@@ -68,7 +68,7 @@ def test_a_folder_loads_with_its_preprocessing_inside(folder):
 def test_training_keeps_a_head_that_fits_and_replaces_another(folder, monkeypatch, capsys):
     monkeypatch.chdir(folder)
     same = huggingface((1, 4, 4), 3, checkpoint=".")
-    assert same.blueprint["options"] == {"checkpoint": str(folder.resolve())}
+    assert same.blueprint["options"]["checkpoint"] == str(folder.resolve())
     trained = load_classifier(folder).model
     assert torch.equal(same.network.classifier.weight, trained.network.classifier.weight)
     assert huggingface((1, 4, 4), 5, checkpoint=folder)(torch.rand(2, 1, 4, 4)).shape == (2, 5)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from margrave.core.errors import InputError
-from margrave.models.huggingface import load_classifier
+from margrave.models.pretrained import load_classifier
 from margrave.objectives.spectral import SpectralPenalty
 
 

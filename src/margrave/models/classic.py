@@ -37,7 +37,7 @@ def lenet5(input_shape: tuple[int, ...], classes: int) -> nn.Module:
         # Its outputs follow the format, in which CPUs pool far faster; the weight stays contiguous.
         first.weight.data = first.weight.data.to(memory_format=torch.channels_last)
     # Pooling commutes with the activation, which then has a quarter of the work.
-    return nn.Sequential(
+    return _network(
         OrderedDict(
             conv1=first,
             pool1=nn.MaxPool2d(2),
@@ -85,4 +85,15 @@ def vgg16(
         dropout=nn.Dropout(0.2),
         head=nn.Linear(512, classes),
     )
+    return _network(layers)
+
+
+def _network(layers: OrderedDict[str, nn.Module]) -> nn.Module:
+    """Start at He's scale: from PyTorch's smaller one, a truncated network barely learns at first.
+
+    Layers before a batch normalisation have no bias, and their scale does not matter.
+    """
+    for name, layer in layers.items():
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None and name != "head":
+            nn.init.kaiming_normal_(layer.weight)
     return nn.Sequential(layers)

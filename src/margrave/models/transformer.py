@@ -36,8 +36,9 @@ class SelfAttention(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, expansion: int) -> None:
+    def __init__(self, width: int, heads: int, expansion: int, last: bool = False) -> None:
         super().__init__()
+        self.last = last
         self.attention_norm = nn.LayerNorm(width, eps=1e-6)
         self.attention = SelfAttention(width, heads)
         self.mlp_norm = nn.LayerNorm(width, eps=1e-6)
@@ -47,6 +48,8 @@ class Block(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         tokens = tokens + self.attention(self.attention_norm(tokens))
+        if self.last:  # Only the class token is read from here on.
+            tokens = tokens[:, :1]
         return tokens + self.mlp(self.mlp_norm(tokens))
 
 
@@ -110,6 +113,6 @@ def vit(
     standardise: nn.Module = Standardise(mean, std)
     if below or right:
         standardise = nn.Sequential(standardise, nn.ZeroPad2d((0, right, 0, below)))
-    blocks = nn.Sequential(*(Block(width, heads, expansion) for _ in range(depth)))
+    blocks = nn.Sequential(*(Block(width, heads, expansion, n == depth - 1) for n in range(depth)))
     embed = nn.Conv2d(channels, width, patch, stride=patch)
     return VisionTransformer(standardise, embed, rows * columns, blocks, classes)

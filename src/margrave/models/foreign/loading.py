@@ -13,7 +13,7 @@ from margrave.layers.standardise import Standardise
 from margrave.models.foreign.about import About
 from margrave.models.foreign.checkpoints import call_factory, load_weights
 from margrave.models.foreign.onnx.reading import read_onnx
-from margrave.models.huggingface import load_classifier
+from margrave.models.pretrained import load_classifier
 
 FACTORY = re.compile(r"[\w.]+:[\w.]+")
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")

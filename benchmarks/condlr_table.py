@@ -1,0 +1,78 @@
+"""Compare dense, unconstrained low-rank and CondLR training of LeNet-5 on MNIST."""
+
+import math
+
+from condlr_step import HEADINGS, costs
+from recipe_variants import Variants, accuracy, masking, parser_for, print_heading
+
+import margrave as mg
+from margrave.attacks.pgd import FGSM, PGD
+from margrave.layers.low_rank.convert import freeze
+from margrave.recipes.building import build_optimizer, build_threat
+
+DENSE = {"model.low_rank": "unset"}
+COMPRESSIONS, TOLERANCES = (0.5, 0.8), (0.0, 0.1, 0.5)
+
+
+def using(optimizer, **options):
+    settings = {"name": optimizer, "tolerance": "unset"} | options
+    return {f"optimizer.{key}": value for key, value in settings.items()}
+
+
+def main_rows():
+    yield "Dense", DENSE | using("unconstrained")
+    for compression in COMPRESSIONS:
+        size = {"model.low_rank.compression": compression}
+        uv = {"model.low_rank.form": "uv"} | using("unconstrained")
+        yield f"Unconstrained, {compression}", size | uv
+        for tolerance in TOLERANCES:
+            yield (
+                f"CondLR, {compression}, τ = {tolerance}",
+                size | {"optimizer.tolerance": tolerance},
+            )
+
+
+def rival_rows(steps):
+    diagonal = {"model.low_rank": {"compression": 0, "form": "diagonal"}}
+    yield "Unit band, 0.8", using("condlr", tolerance=0, centre=1)
+    yield "SVD pruning, 0.8", diagonal | using("svd-pruning", prune_after=steps // 2)
+    yield "Magnitude pruning, 0.8", DENSE | using("magnitude-pruning", prune_after=steps // 2)
+    yield "Cayley SGD", DENSE | using("cayley-sgd")
+    yield "Projected SGD", DENSE | using("projected-sgd")
+
+
+def main():
+    parser = parser_for(__doc__, limit=300)
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--rivals", action="store_true", help="the other baselines instead")
+    options = parser.parse_args()
+    variants = Variants("mnist-condlr", options)
+    data = variants.data
+    audited = data.test.subset(slice(options.limit))
+    steps = options.epochs * math.ceil(len(data.train) / 128)
+    rows, contenders = [], []
+    for label, overrides in rival_rows(steps) if options.rivals else main_rows():
+        recipe, run = variants.train(label, overrides | {"train.epochs": options.epochs})
+        model, threat = mg.load(run.folder), build_threat(recipe, data)
+        plain = freeze(model)
+        audit = mg.audit(plain, audited, threat)
+        shares = (
+            accuracy(plain, data.test),
+            accuracy(plain, data.test, FGSM(), threat),
+            accuracy(plain, audited, PGD(), threat),
+            audit.attacked_accuracy,
+        )
+        weights = sum(int(each.count_nonzero()) for each in plain.parameters() if each.ndim > 1)
+        condition = float(run.history[-1]["largest_condition"])
+        figures = " | ".join(f"{100 * share:.1f}" for share in shares)
+        rows.append(f"{label} | {figures} | {masking(audit)} | {condition:.3g} | {weights:,}")
+        contenders.append((model.train(), build_optimizer(recipe, model)))
+    few = f"({options.limit:,})"
+    accuracies = ("Clean", "FGSM", f"PGD-10 {few}", f"Audit {few}", "Masking")
+    print_heading("Method, compression", *accuracies, "Largest condition", "Weights", HEADINGS)
+    for row, cost in zip(rows, costs(contenders, *data.train.batch(slice(128)), 15), strict=True):
+        print(f"| {row} | {cost} |")
+
+
+if __name__ == "__main__":
+    main()
