@@ -62,6 +62,14 @@ class BROLinear(Dense):
         identity = torch.eye(self.outputs, self.inputs, dtype=free.dtype, device=free.device)
         return torch.addmm(identity, basis[: self.outputs], basis[: self.inputs].T, alpha=-2)
 
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(inputs)
+        # Two thin products cost no more than one with the matrix, and spare building it.
+        basis = self.derived("basis", lambda free: cholesky(free).to(self.weight.dtype))
+        change = F.linear(inputs @ basis[: self.inputs], -2 * basis[: self.outputs], self.bias)
+        return resized(inputs, self.outputs, -1) + change
+
 
 @CONVOLUTIONS.register("bro")
 class BROConv2d(Convolution):
