@@ -178,6 +178,19 @@ def test_gradient_matches_a_finite_difference():
         assert (totals[0] - totals[1]) / 2e-5 == pytest.approx(slope, rel=1e-4)
 
 
+def test_directions_share_the_gradient_and_keep_the_value():
+    first = dense(torch.diag(torch.tensor([2.0, 2.0, 1.0, 0.5])).tolist())
+    model = nn.Sequential(first, Function(torch.abs), dense([[1, 0, 0, 0]]))
+    slope = table(model, (4,), classes=2, directions=3)[0, 1]
+    slope.backward()
+    assert slope.item() == pytest.approx(2)
+    shared = torch.diag(torch.tensor([0.5, 0.5, 0, 0])).double()
+    assert torch.allclose(first.weight.grad, shared, atol=1e-6)
+    residual = nn.Sequential(Block(2, 2), nn.Flatten(), nn.Linear(8, 3))
+    one, many = (table(residual, (2, 2, 2), directions=count) for count in (1, 16))
+    assert torch.allclose(one, many, rtol=1e-3)
+
+
 def test_marked_modules_are_not_looked_into():
     runs = []
     free = Function(lambda x: runs.append(1) or x / x.norm())
@@ -203,21 +216,24 @@ def test_log_probabilities_have_the_margins_of_their_logits():
     assert torch.equal(table(model, (2,)), table(nn.Sequential(model, nn.LogSoftmax(1)), (2,)))
 
 
-def test_vectors_recover_from_a_zero_layer():
+@pytest.mark.parametrize("directions", [1, 4])
+def test_vectors_recover_from_a_zero_layer(directions):
     model = three_classes()
     estimator, weight = Estimator(model, (2,), iterations=100), model[0].weight.data
     model[0].weight.data = torch.zeros_like(weight)
-    estimator().pairs(torch.arange(3)).sum().backward()
+    estimator().pairs(torch.arange(3), directions=directions).sum().backward()
     assert model[2].weight.grad.isfinite().all()
     model[0].weight.data = weight
-    assert estimator().pairs(torch.arange(3))[0, 1].item() == pytest.approx(12.567276, abs=2e-6)
+    assert estimator().pairs(torch.arange(3), directions=directions)[0, 1].item() == pytest.approx(
+        12.567276, abs=2e-6
+    )
 
 
 def test_state_resumes_exactly_and_the_model_is_untouched():
     model = nn.Sequential(Block(2, 2), nn.Flatten(), nn.Dropout(), nn.Linear(32, 3))
     before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     labels, first = torch.arange(3), Estimator(model, (2, 4, 4))
-    first().pairs(labels)
+    first().pairs(labels, directions=2)
     state = first.state_dict()
     with torch.no_grad():
         first(advance=False).pairs(labels, bound="naive")
@@ -225,8 +241,8 @@ def test_state_resumes_exactly_and_the_model_is_untouched():
     second = Estimator(model, (2, 4, 4))
     second.load_state_dict(state)
     with torch.autocast("cpu"):
-        resumed = second().pairs(labels)
-    assert torch.equal(first().pairs(labels), resumed)
+        resumed = second().pairs(labels, directions=2)
+    assert torch.equal(first().pairs(labels, directions=2), resumed)
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
     assert all(module.training for module in model.modules())
     assert torch.equal(torch.get_rng_state(), random_state)

@@ -51,6 +51,18 @@ def test_estimates_reach_every_weight(name):
     assert all(each.grad.any() for key, each in model.named_parameters() if key.endswith("weight"))
 
 
+def test_mirrored_units_make_liplt_the_product_of_the_free_norms():
+    model = ARCHITECTURES["mlp"]((6,), 3, widths=[8, 4], mirrored=True).double()
+    for each in model.parameters():
+        torch.nn.init.normal_(each)
+    first, second, head = (model[i].parametrizations.weight.original for i in (2, 4, 6))
+    product = torch.linalg.matrix_norm(first, 2) * torch.linalg.matrix_norm(second, 2)
+    expected = product * (head[0] - head).norm(dim=1)
+    estimate, label = Estimator(model, (6,))(), torch.tensor([0])
+    assert torch.allclose(estimate.pairs(label)[0], expected)
+    assert torch.allclose(estimate.pairs(label, bound="naive")[0], 4 * expected)
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "options", "cause"),
     [
@@ -58,6 +70,7 @@ def test_estimates_reach_every_weight(name):
         ("convnet", (30,), {}, "takes images"),
         ("convnet", (1, 8, 8), {"convolutions": [[4, 3, 0]]}, "strides"),
         ("mlp", (30,), {"widths": [0]}, "width"),
+        ("mlp", (30,), {"widths": [5], "mirrored": True}, "even"),
         ("mlp", (30,), {"mean": [0.0, 1.0]}, "mean and std"),
         ("wide-resnet", (3, 8, 8), {"depth": 32}, "depth"),
     ],

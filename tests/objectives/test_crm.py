@@ -106,6 +106,7 @@ def test_gradients_stay_finite(form, head_scale):
         {"sharpness": 0},
         {"reach": float("nan")},
         {"warmup": 10},
+        {"directions": 0},
         {"form": "sotf"},
         {"bound": "lipsdp"},
         {"bound": 0.0},

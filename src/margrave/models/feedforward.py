@@ -9,6 +9,7 @@ from torch import nn
 from margrave.core.errors import InputError
 from margrave.layers.standardise import Standardise
 from margrave.models.classic import image_shape
+from margrave.models.mirroring import mirror
 from margrave.models.registry import architecture
 
 Statistic = float | list[float]
@@ -55,12 +56,17 @@ def mlp(
     classes: int,
     *,
     widths: Sequence[int] = (256, 256),
+    mirrored: bool = False,
     mean: Statistic = 0.0,
     std: Statistic = 1.0,
 ) -> nn.Module:
-    """Dense ReLU layers of the given ``widths``, for inputs of any shape."""
+    """Dense ReLU layers of the given ``widths``, for inputs of any shape.
+
+    ``mirrored`` is as for ``convnet``.
+    """
     layers = _dense_layers(math.prod(input_shape), *widths, classes)
-    return nn.Sequential(standardiser(input_shape, mean, std), *layers)
+    model = nn.Sequential(standardiser(input_shape, mean, std), *layers)
+    return mirror(model) if mirrored else model
 
 
 @architecture("convnet")
@@ -70,18 +76,21 @@ def convnet(
     *,
     convolutions: Sequence[tuple[int, int, int]] = ((16, 4, 2), (32, 4, 2)),
     widths: Sequence[int] = (100,),
+    mirrored: bool = False,
     mean: Statistic = 0.0,
     std: Statistic = 1.0,
 ) -> nn.Module:
     """ReLU convolutions, each (channels, kernel, stride), then dense layers of ``widths``.
 
-    A kernel of size k is padded with (k - 1) // 2 zeros.
+    A kernel of size k is padded with (k - 1) // 2 zeros. With ``mirrored``, hidden units share
+    weights in pairs relu(u) and relu(-u), which CRM trains to a given certificate far sooner.
     """
     if any(min(each) < 1 for each in convolutions):
         raise InputError(f"Channels, kernels and strides must be 1 or more; got {convolutions}.")
     padded = [(filters, size, stride, (size - 1) // 2) for filters, size, stride in convolutions]
     first = standardiser(input_shape, mean, std)
-    return _relu_chain("convnet", input_shape, padded, (*widths, classes), first)
+    model = _relu_chain("convnet", input_shape, padded, (*widths, classes), first)
+    return mirror(model) if mirrored else model
 
 
 _FOUR = ((32, 3, 1, 1), (32, 4, 2, 1), (64, 3, 1, 1), (64, 4, 2, 1))

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from margrave.attacks.base import check_choice
+from margrave.attacks.base import check_choice, check_count
 from margrave.lipschitz.estimates.estimator import Granularity, Method
 from margrave.objectives.limits import check_range
 from margrave.objectives.step import TERMS, Step
@@ -27,7 +27,9 @@ class CRM:
     "soft", exp(-t R) / t in "hard" and -R in "linear". Left out, the three numbers follow from
     the threat's radius. The term is off for the first ``warmup`` of the run.
 
-    L comes from ``bound`` at ``granularity``; a number as ``bound`` stands for every L_yj.
+    L comes from ``bound`` at ``granularity``; a number as ``bound`` stands for every L_yj. The
+    gradient of each layer's norm is shared among its ``directions`` leading singular directions,
+    which trains much faster; 1 gives the paper's gradient.
     """
 
     weight: float | None = None
@@ -36,12 +38,14 @@ class CRM:
     form: Form = "soft"
     bound: Method | float = "liplt"
     granularity: Granularity = "pairwise"
+    directions: int = 16
     warmup: float = 0.0
 
     def __post_init__(self) -> None:
         check_range(self, "weight")
         check_range(self, "sharpness", "reach", zero=False)
         check_range(self, "warmup", most=1)
+        check_count("directions", self.directions, least=1)
         check_choice("form", self.form, get_args(Form))
         check_choice("granularity", self.granularity, get_args(Granularity))
         if isinstance(self.bound, str):
@@ -78,7 +82,10 @@ class CRM:
         margins = logits.gather(1, labels) - logits
         if isinstance(self.bound, str):
             slopes = step.estimate.pairs(
-                step.labels, bound=self.bound, granularity=self.granularity
+                step.labels,
+                bound=self.bound,
+                granularity=self.granularity,
+                directions=self.directions,
             )
             radii = margins / slopes.scatter(1, labels, 1.0).clamp(min=1e-12)
         else:

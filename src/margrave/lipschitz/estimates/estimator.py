@@ -29,7 +29,7 @@ class Estimate:
 
     def __init__(
         self,
-        products: Mapping[str, Products],
+        products: Callable[[str, int], Products],
         vectors: Callable[[Products, Weights], Vectors],
         one: Tensor,
     ) -> None:
@@ -42,17 +42,25 @@ class Estimate:
         self._rows: dict[Products, dict[Nonlinear, Tensor]] = {}
 
     def pairs(
-        self, labels: Tensor, *, bound: Method = "liplt", granularity: Granularity = "pairwise"
+        self,
+        labels: Tensor,
+        *,
+        bound: Method = "liplt",
+        granularity: Granularity = "pairwise",
+        directions: int = 1,
     ) -> Tensor:
-        """Return the ``(batch, classes)`` slopes of ``z[label] - z[j]``; 0 at the label itself."""
+        """Return the ``(batch, classes)`` slopes of ``z[label] - z[j]``; 0 at the label itself.
+
+        Each layer's gradient is shared among its ``directions`` leading singular directions.
+        """
         for kind, name, choices in (
             ("bound", bound, get_args(Method)),
             ("granularity", granularity, get_args(Granularity)),
         ):
             if name not in choices:
                 raise unknown(kind, name, choices)
-        hidden = self._products[bound]
-        head = self._products["naive"] if granularity == "shortcut" else hidden
+        hidden = self._products(bound, directions)
+        head = self._products("naive", 1) if granularity == "shortcut" else hidden
         with torch.set_grad_enabled(self._with_gradients), full_precision(self._one.device):
             if hidden not in self._constants:
                 vectors = self._vectors(hidden, self._weights)
@@ -111,14 +119,13 @@ class Estimator:
             raise InputError(f"The number of power iterations must be 1 or more, not {iterations}.")
         self._model = model
         self._iterations = iterations
-        nodes = network_of(model, tuple(input_shape), scale)
-        naive = Products(nodes, transformed=False)
-        splits = any(isinstance(node, Nonlinear) and node.elementwise for node in nodes)
-        self._products = {"naive": naive, "liplt": Products(nodes, True) if splits else naive}
+        self._nodes = network_of(model, tuple(input_shape), scale)
+        self._splits = any(isinstance(n, Nonlinear) and n.elementwise for n in self._nodes)
+        self._products: dict[tuple[str, int], Products] = {}
         self._noise: dict[Products, Vectors] = {}
         self._vectors: dict[Products, Vectors] = {}
         # Power steps are taken when an estimate is read, so one that nothing reads is free.
-        self._owed = dict.fromkeys(self._products.values(), BURN_IN)
+        self._owed: dict[Products, int] = {}
 
     def __call__(self, advance: bool = True) -> Estimate:
         """With ``advance=False``, ask for no new power steps and leave the state as it is."""
@@ -130,35 +137,41 @@ class Estimator:
             if products not in self._noise:
                 self._noise[products] = self._placed(products.random_vectors())
             current = self._placed(self._vectors.get(products, self._noise[products]))
-            for _ in range(self._owed[products] if current else 0):
+            for _ in range(self._owed.get(products, BURN_IN + self._iterations) if current else 0):
                 current = products.power_step(weights, current, self._noise[products])
             if advance:
                 self._vectors[products], self._owed[products] = current, 0
             return current
 
-        return Estimate(self._products, vectors, to_model(torch.ones(()), self._model))
+        return Estimate(self._products_for, vectors, to_model(torch.ones(()), self._model))
+
+    def _products_for(self, bound: str, directions: int) -> Products:
+        key = (bound if self._splits else "naive", directions)
+        if key not in self._products:
+            self._products[key] = Products(self._nodes, key[0] == "liplt", directions)
+        return self._products[key]
 
     def _placed(self, vectors: Vectors) -> Vectors:
         return {node: to_model(each, self._model) for node, each in vectors.items()}
 
     def state_dict(self) -> dict[str, Tensor]:
         state = {}
-        for name, products in self._products.items():
-            state[f"{name}.owed"] = torch.tensor(self._owed[products])
-            for place, each in enumerate(self._vectors.get(products, {}).values()):
-                state[f"{name}.{place}"] = each.clone()
+        for (bound, directions), products in self._products.items():
+            if products in self._vectors:
+                state[f"{bound}.{directions}.owed"] = torch.tensor(self._owed[products])
+                for place, each in enumerate(self._vectors[products].values()):
+                    state[f"{bound}.{directions}.{place}"] = each.clone()
         return state
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for name, products in self._products.items():
-            self._owed[products] = int(state[f"{name}.owed"])
-            self._vectors.pop(products, None)
-            if f"{name}.0" not in state:
-                continue
+        self._vectors, self._owed = {}, {}
+        for key in filter(lambda key: key.endswith(".owed"), state):
+            bound, directions, _ = key.split(".")
+            products = self._products_for(bound, int(directions))
             vectors = products.random_vectors()
             for place, (node, like) in enumerate(vectors.items()):
-                saved = state.get(f"{name}.{place}")
+                saved = state.get(f"{bound}.{directions}.{place}")
                 if saved is None or saved.shape != like.shape:
                     raise InputError("The saved power-iteration vectors belong to another model.")
                 vectors[node] = saved.clone()
-            self._vectors[products] = vectors
+            self._vectors[products], self._owed[products] = vectors, int(state[key])

@@ -9,27 +9,33 @@ which is LipLT (Fazlyab et al. 2023, arXiv 2310.00116) on any acyclic network. W
 is the naive product.
 """
 
+import math
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from margrave.core.threat import per_example
 from margrave.lipschitz.estimates.nodes import Linear, Node, Nonlinear
 from margrave.lipschitz.estimates.recording import Weights
+from margrave.lipschitz.estimates.subspaces import leading_norm, orthonormal, unit
 
 Path = tuple[Nonlinear, Nonlinear]
 Vectors = dict[Nonlinear, Tensor]
 
 
 class Products:
-    """The paths of one network. Each has a vector; those that cross a layer form one batch."""
+    """The paths of one network and their vectors; all that cross a layer form one batch.
 
-    def __init__(self, nodes: list[Node], transformed: bool) -> None:
+    A path between neighbouring maps has ``directions`` vectors. The many longer ones have one.
+    """
+
+    def __init__(self, nodes: list[Node], transformed: bool, directions: int) -> None:
         self.nodes = nodes
         self.transformed = transformed
         # For each node, the maps that reach it, and whether they do so by an isometry.
         reach: dict[Node, dict[Nonlinear, bool]] = {}
+        # The maps that reach it without crossing another.
+        direct: dict[Node, set[Node]] = {}
         for node in nodes:
             isometry = isinstance(node, Linear) and node.isometry
             reach[node] = {
@@ -38,20 +44,22 @@ class Products:
                 for source, keeps in reach[parent].items()
             }
             if isinstance(node, Nonlinear):
-                reach[node][node] = True
+                reach[node][node], direct[node] = True, {node}
+            else:
+                direct[node] = set().union(*(direct[parent] for parent in node.inputs))
         self._sources = {
             node: {source: keeps for each in node.inputs for source, keeps in reach[each].items()}
             for node in nodes
             if isinstance(node, Nonlinear)
         }
-        # For each node, the paths that run through its output, one a row.
+        # For each node, the paths that run through its output.
         ahead: dict[Node, dict[Nonlinear, None]] = {node: {} for node in nodes}
         for node in reversed(nodes):
             for parent in self._passed(node):
                 ahead[parent] |= ahead[node]
             if isinstance(node, Nonlinear) and node.inputs:
                 ahead[node.inputs[0]][node] = None
-        self._rows: dict[Node, list[Path]] = {
+        paths = {
             node: [(j, k) for j in reach[node] for k in ahead[node] if not self._sources[k][j]]
             for node in nodes
         }
@@ -59,13 +67,16 @@ class Products:
             k: [(j, k) for j, keeps in sources.items() if not keeps]
             for k, sources in self._sources.items()
         }
-        self._starting = {
-            j: [path for path in self._rows[j] if path[0] is j] for j in self._sources
+        self._starting = {j: [path for path in paths[j] if path[0] is j] for j in self._sources}
+        self._widths = {
+            (j, k): min(directions, math.prod(j.shape), math.prod(k.inputs[0].shape))
+            if j in direct[k.inputs[0]]
+            else 1
+            for ending in self._ending.values()
+            for j, k in ending
         }
-        self._arriving = {
-            node: [path for path in rows if path[0] is not node]
-            for node, rows in self._rows.items()
-        }
+        self._paths = paths
+        self._arriving = {node: [p for p in paths[node] if p[0] is not node] for node in nodes}
         self._indices: dict[tuple[Node, int, torch.device], tuple[Tensor, bool]] = {}
 
     def _passed(self, node: Node) -> tuple[Node, ...]:
@@ -73,11 +84,20 @@ class Products:
         cuts = isinstance(node, Nonlinear) and not (self.transformed and node.elementwise)
         return () if cuts else node.inputs
 
+    def _sizes(self, paths: list[Path]) -> list[int]:
+        return [self._widths[path] for path in paths]
+
+    def _orthonormal(self, node: Nonlinear, vectors: Tensor) -> Tensor:
+        blocks = unit(vectors).split(self._sizes(self._starting[node]))
+        return torch.cat([orthonormal(block) for block in blocks])
+
     def random_vectors(self) -> Vectors:
         """Draw unit vectors on the CPU, the same ones in every process."""
         generator = torch.Generator().manual_seed(0)
         return {
-            node: _unit(torch.randn(len(paths), *node.shape, generator=generator))
+            node: self._orthonormal(
+                node, torch.randn(sum(self._sizes(paths)), *node.shape, generator=generator)
+            )
             for node, paths in self._starting.items()
             if paths
         }
@@ -92,10 +112,12 @@ class Products:
         with torch.enable_grad():
             images = list(self._images(weights, leaves).values())
         pulled = torch.autograd.grad(
-            images, list(leaves.values()), [_unit(each.detach()) for each in images]
+            images, list(leaves.values()), [unit(each.detach()) for each in images]
         )
         return {
-            node: _unit(_unit(each) + torch.finfo(each.dtype).eps ** 0.5 * noise[node])
+            node: self._orthonormal(
+                node, unit(each) + torch.finfo(each.dtype).eps ** 0.5 * noise[node]
+            )
             for node, each in zip(leaves, pulled, strict=True)
         }
 
@@ -107,7 +129,9 @@ class Products:
         for node, sources in self._sources.items():
             terms = [rests[j] for j, keeps in sources.items() if keeps]
             if node in images:
-                norms = images[node].reshape(len(images[node]), -1).norm(dim=1)
+                flat = images[node].reshape(len(images[node]), -1)
+                blocks = flat.split(self._sizes(self._ending[node]))
+                norms = torch.stack([leading_norm(block) for block in blocks])
                 terms.append(norms @ torch.stack([rests[j] for j, _ in self._ending[node]]))
             constants[node] = sum(terms[1:], terms[0]) if terms else one
             rests[node] = constants[node] * node.split(weights, self.transformed)[1]
@@ -168,21 +192,17 @@ class Products:
     ) -> Tensor:
         """Take the rows for ``paths`` from a node's batch; zeros where a path does not cross it."""
         if node not in batches:
-            return like.new_zeros(len(paths), *node.shape)
-        batch, rows = batches[node], self._rows[node]
-        if paths == rows:
+            return like.new_zeros(sum(self._sizes(paths)), *node.shape)
+        batch = batches[node]
+        if paths == self._paths[node]:
             return batch
         key = (node, id(paths), batch.device)
         if key not in self._indices:
-            places = {path: place for place, path in enumerate(rows)}
-            index = [places.get(path, len(rows)) for path in paths]
+            rows = [(path, i) for path in self._paths[node] for i in range(self._widths[path])]
+            places = {row: place for place, row in enumerate(rows)}
+            index = [places.get((p, i), len(rows)) for p in paths for i in range(self._widths[p])]
             self._indices[key] = torch.tensor(index, device=batch.device), len(rows) in index
         indices, has_gaps = self._indices[key]
         if has_gaps:
             batch = torch.cat([batch, torch.zeros_like(batch[:1])])
         return batch.index_select(0, indices)
-
-
-def _unit(vectors: Tensor) -> Tensor:
-    lengths = vectors.reshape(len(vectors), -1).norm(dim=1)
-    return vectors / per_example(lengths.where(lengths > 0, 1.0), vectors)
