@@ -50,15 +50,18 @@ class Hunt(Pursuit):
     def start(self) -> Tensor:
         return self.region.corner(self.noise()) if self.starts is None else self.starts
 
-    def observe(self, points: Tensor, logits: Tensor) -> Tensor:
+    def observe(self, points: Tensor, logits: Tensor) -> Tensor | None:
         found = margins(logits, self.labels).to(self.margins.dtype)
         lower = (found < self.margins[self.rows]).nonzero()[:, 0]
-        rows = self.rows[lower]
-        self.margins[rows] = found[lower]
-        self.points.index_copy_(0, rows, points.index_select(0, lower))
+        if len(lower):
+            rows = self.rows[lower]
+            self.margins[rows] = found[lower]
+            self.points.index_copy_(0, rows, points.index_select(0, lower))
         if self.targets is not None:
             lead = pick(logits, self.labels) - pick(logits, self.targets[self.rows])
             self.target_margins[self.rows] = self.target_margins[self.rows].fmin(lead.to(found))
+        if not (found < 0).any():
+            return None
         # A break by a hair is kept, but the search goes on for one that holds in any batch.
         done = found < -self.oracle.tolerance(logits, points.dtype)
         if self.owners is not None and done.any():

@@ -83,17 +83,17 @@ class Region:
         Clipping leaves part of an l2 radius unspent; ``nearest`` wins most of that back.
         """
         if self.norm == "l2":
-            changes = self.changes(points)
-            factor = (self.radii / lengths(changes)).nan_to_num_(1.0).clamp_max_(1)
-            if nearest:
-                factor = self._stretched(changes, factor)
-            move = self.raw(changes.mul_(factor))
-            points = self._moved(move) if self._coarse else move.add_(self.centres)
+            return self.at(self.changes(points), nearest=nearest)
         return points.to(self.centres.dtype).clamp(self.low, self.high)
 
-    def at(self, changes: Tensor) -> Tensor:
+    def at(self, changes: Tensor, *, nearest: bool = False) -> Tensor:
         """Return the allowed points for ``changes`` in the units of the radius."""
-        return self.project(self.centres + self.raw(changes))
+        if self.norm == "linf":
+            return self.project(self.centres + self.raw(changes))
+        factor = (self.radii / lengths(changes)).nan_to_num_(1.0).clamp_max_(1)
+        move = self.raw(changes * (self._stretched(changes, factor) if nearest else factor))
+        points = self._moved(move) if self._coarse else move.add_(self.centres)
+        return points.clamp(self.low, self.high)
 
     def noise(self, generator: Generator, *, uniform: bool = False) -> Tensor:
         """Draw standard normal noise, or uniform noise on [-1, 1], for each input."""

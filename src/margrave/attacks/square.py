@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 from margrave.attacks.base import ATTACKS, check_count
 from margrave.attacks.hunt import Hunt, Search
 from margrave.attacks.losses import margins
-from margrave.attacks.region import Region, unit_length
+from margrave.attacks.region import Region
 
 FIRST_SHARE = 0.8
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -111,7 +111,8 @@ class Square(Search):
             found = margins(logits, hunt.labels).to(lowest)
             # Equal margins pass too, so that the search can cross a plateau.
             lower = (found <= lowest).nonzero()[:, 0]
-            points.index_copy_(0, lower, proposal.index_select(0, lower))
+            if len(lower):
+                points.index_copy_(0, lower, proposal.index_select(0, lower))
             points, lowest = hunt.review(proposal, logits, points, lowest.fmin(found))
             if hunt.over:
                 return
@@ -143,7 +144,8 @@ def _move_energy(points: Tensor, region: Region, layout: Layout, share: float) -
     energy = both.square().sum(2, keepdim=True) + spare
     heading = _unit(changes.index_select(2, filled)) + layout.pattern(*sides).to(changes)
     changes.index_fill_(2, emptied, 0).index_copy_(2, filled, _unit(heading) * energy.sqrt())
-    return region.at(region.radii * unit_length(changes.view(points.shape)))
+    # The new pattern spends exactly what was freed, so the change keeps the length of the radius.
+    return region.at(changes.view(points.shape))
 
 
 def _unit(values: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from margrave.auditing.checkpoint import Checkpoint, fingerprint
 from margrave.auditing.checks import Check, masking_checks
 from margrave.auditing.exhibits import exhibits
 from margrave.auditing.inspection import Traits
-from margrave.auditing.plan import FOR_RANDOM_MODELS, PLANS, Siege, move_of, scout
+from margrave.auditing.plan import ESCALATIONS, FOR_RANDOM_MODELS, PLANS, Siege, move_of, scout
 from margrave.auditing.preparation import prepare
 from margrave.auditing.record import Audit, Tally
 from margrave.auditing.soundness import Referee, attack_certified
@@ -167,7 +167,7 @@ class _Cascade:
             note(
                 f"Signs of gradient masking ({', '.join(flags)}): every survivor gets every attack."
             )
-            for move in PLANS["default" if self.effort == "quick" else self.effort]:
+            for move in ESCALATIONS[self.effort]:
                 siege.finish(move)
         return bool(flags)
 

@@ -60,9 +60,9 @@ EXPLANATIONS = {
         "More steps and new starts kept breaking examples that the first attacks clearly missed.",
         "Run the complete audit with several seeds, and count an example broken by any of them.",
     ),
-    "plain PGD overstates": (
-        "The loss is far from linear within the threat, and plain PGD misses many breaks. Logit "
-        "squeezing and label smoothing without an adversary have this effect.",
+    "squeezed logits": (
+        "Nearly all examples have the same margin, on a plateau whose gradients lead plain PGD "
+        "astray. Logit squeezing and label smoothing have this effect.",
         "Do not quote PGD accuracy for this model. Train with an adversary or for a certificate.",
     ),
     "larger radius does not help": (
@@ -175,13 +175,17 @@ def _of_plain_pgd(campaign: Campaign, traits: Traits, certified: torch.Tensor) -
     gap = (
         missed / max(len(stage.examples), 1) * float((campaign.correct & ~certified).float().mean())
     )
+    level = traits.margin_spread < 0.4
     finding = (
-        f"PGD with 20 steps missed {missed} breaks in {len(stage.examples)} examples, which is "
-        f"{100 * gap:.1f} points of accuracy; a full step gains {traits.linearity:.0%} of what "
-        "the gradient promises."
+        f"Margins {'hardly vary' if level else 'vary'}, and 20 steps of plain PGD overstate the "
+        f"accuracy by about {100 * gap:.0f} points."
     )
     # On a nearly linear model the gap only shows that cross-entropy aims at no one class.
-    return "plain PGD overstates", missed > 1 and gap > 0.05 and traits.linearity < 0.5, finding
+    return (
+        "squeezed logits",
+        level and traits.steadiness < 0.95 and missed > 1 and gap > 0.02,
+        finding,
+    )
 
 
 def _of_other_radii(campaign: Campaign) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from margrave.attacks.hunt import nearest_rivals
 from margrave.attacks.losses import lead_of, margin, margins, pick
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.pgd import start_points
-from margrave.attacks.region import Region
+from margrave.attacks.region import Region, unit_length
 from margrave.auditing.surrogate import Surrogate, Watch
 from margrave.core.judging import logits_of
 from margrave.core.threat import Threat
@@ -33,8 +33,10 @@ class Traits:
     dead: int
     slopes_measured: int
     slopes_wrong: int
-    # The median share of the gain that the gradient promises which a full-size step delivers.
-    linearity: float
+    # The median cosine between the gradients before and after a full-size step.
+    steadiness: float
+    # The interquartile range of the margins over their median; ∞ if the sample cannot tell.
+    margin_spread: float
     straight_through: bool
     gain: float
 
@@ -81,8 +83,8 @@ def inspect(model: nn.Module, oracle: Oracle, inputs: Tensor, threat: Threat) ->
         return int((gradient.flatten(1) == 0).all(1).sum())
 
     dead_as_given = dead()
-    short, full = (_step_gains(oracle, inputs, outputs, threat, size) for size in (0.01, 1.0))
-    short = short[:0] if random else short
+    gains = outputs.new_empty(0) if random else _short_step_gains(oracle, inputs, outputs, threat)
+    steadiness = _steadiness(oracle, inputs, outputs, threat)
     surrogate = oracle.model = Surrogate(model, probabilities)
     if 2 * dead_as_given > len(inputs):
         before = dead()
@@ -102,25 +104,43 @@ def inspect(model: nn.Module, oracle: Oracle, inputs: Tensor, threat: Threat) ->
         differentiates=watch.differentiates,
         saturated=int((margins(outputs, predictions) > SATURATED_MARGIN).sum()),
         dead=dead_as_given,
-        slopes_measured=len(short),
-        slopes_wrong=int(((short < 0.5) | (short > 2)).sum()),
-        linearity=float(full.median()) if len(full) else 1.0,
+        slopes_measured=len(gains),
+        slopes_wrong=int(((gains < 0.5) | (gains > 2)).sum()),
+        steadiness=steadiness,
+        margin_spread=_margin_spread(logits.mean(0)),
         straight_through=surrogate.straight_through,
         gain=gain,
     )
 
 
-def _step_gains(
-    oracle: Oracle, inputs: Tensor, logits: Tensor, threat: Threat, size: float
-) -> Tensor:
-    """Step ``size`` radii up the gradient, and divide each measurable gain by its promise."""
+def _margin_spread(logits: Tensor) -> float:
+    predictions = logits.argmax(1)
+    if len(logits) < 16 or len(predictions.unique()) < 2:
+        return torch.inf
+    low, middle, high = margins(logits, predictions).quantile(logits.new_tensor([0.25, 0.5, 0.75]))
+    return float(((high - low) / middle).nan_to_num(torch.inf, torch.inf))
+
+
+def _steadiness(oracle: Oracle, inputs: Tensor, logits: Tensor, threat: Threat) -> float:
+    predictions, region = logits.argmax(1), Region(inputs, threat)
+    loss = lead_of(nearest_rivals(logits, predictions, 1)[:, 0])
+    rows = torch.arange(len(inputs), device=inputs.device)
+    before = oracle.probe(inputs, predictions, rows, loss).gradient
+    moved = region.project(inputs + region.radii * region.direction(before))
+    after = oracle.probe(moved, predictions, rows, loss).gradient
+    first, second = (unit_length(region.raw(each.to(logits.dtype))) for each in (before, after))
+    return float((first * second).flatten(1).sum(1).median())
+
+
+def _short_step_gains(oracle: Oracle, inputs: Tensor, logits: Tensor, threat: Threat) -> Tensor:
+    """Take a short step up the gradient, and divide each measurable gain by its promise."""
     predictions, region = logits.argmax(1), Region(inputs, threat)
     rivals = nearest_rivals(logits, predictions, 1)[:, 0]
     rows = torch.arange(len(inputs), device=inputs.device)
     # Away from the input itself, where a blank background puts many units exactly on a kink.
     points = start_points(region, "uniform", Generator().manual_seed(0))
     _, before, gradient = oracle.probe(points, predictions, rows, lead_of(rivals))
-    moved = region.project(points + size * region.radii * region.direction(gradient))
+    moved = region.project(points + 0.01 * region.radii * region.direction(gradient))
     after = oracle.logits(moved)
     gain = pick(after, rivals) - pick(after, predictions) - before
     promise = ((moved - points) * gradient).flatten(1).sum(1)

@@ -47,7 +47,7 @@ PLANS: dict[Effort, tuple[Move, ...]] = {
         Move("APGD-T", _targeted(6)),
         Move("FAB-T", FAB(targets=2)),
         POLISH,
-        Move("Square", Square(queries=4000)),
+        Move("Short Square", Square(queries=500)),
     ),
     "complete": (
         *OPENING,
@@ -59,13 +59,16 @@ PLANS: dict[Effort, tuple[Move, ...]] = {
         Move("Square", Square(), everyone=True),
     ),
 }
+# What every survivor gets once a masking check has flagged.
+_STRONG = (*PLANS["default"][:-1], Move("Square", Square(queries=4000)))
+ESCALATIONS = {"quick": _STRONG, "default": _STRONG, "complete": PLANS["complete"]}
 # Searches that compare single values are lost in a random model's noise.
 FOR_RANDOM_MODELS = (
     OPENING[0],
     Move("APGD-CE", APGD(), everyone=True),
     Move("APGD-DLR", APGD(loss="dlr"), everyone=True),
 )
-_MOVES = [move for plan in (*PLANS.values(), FOR_RANDOM_MODELS) for move in plan]
+_MOVES = [move for plan in (*PLANS.values(), _STRONG, FOR_RANDOM_MODELS) for move in plan]
 BLACK_BOX = {move.name for move in _MOVES if isinstance(move.attack, Square)}
 RESTARTS = {move.name for move in _MOVES if move not in OPENING} - BLACK_BOX
 
