@@ -167,7 +167,8 @@ def _picture(image: Tensor) -> list[Any] | None:
     """Return a small (height, width, channels) copy in bytes, if the input is an image."""
     if image.ndim != 3 or len(image) not in (1, 3):
         return None
-    small = F.adaptive_avg_pool2d(image.float(), [min(s, PICTURE_SIDE) for s in image.shape[1:]])
+    height, width = (min(side, PICTURE_SIDE) for side in image.shape[1:])
+    small = F.adaptive_avg_pool2d(image.float(), (height, width))
     low, high = min(0.0, float(small.min())), max(1.0, float(small.max()))
     return (255 * (small - low) / (high - low)).round().int().permute(1, 2, 0).tolist()
 

@@ -62,6 +62,7 @@ class Attention:
 
     def biases(self) -> dict[str, Tensor]:
         """Return the (heads, head width) bias of each map that has one."""
+        found: dict[str, Tensor | None]
         if isinstance(self.module, nn.MultiheadAttention):
             found = {"qkv": self.module.in_proj_bias}
         else:
