@@ -22,13 +22,15 @@ class Oracle:
     """Answers for any number of points, in batches of at most ``batch_size``.
 
     For a random model every answer is the mean of ``draws`` passes, and ``jitter`` is how far
-    one draw may move a margin. The counts are of examples, not of batches.
+    one draw may move a margin. A ``forgiving`` oracle takes a model that cannot be differentiated
+    for one whose gradient is zero. The counts are of examples, not of batches.
     """
 
     model: Callable[[Tensor], Tensor]
     batch_size: int | None = None
     draws: int = 1
     jitter: float = 0.0
+    forgiving: bool = False
     forward_passes: int = 0
     backward_passes: int = 0
 
@@ -66,9 +68,19 @@ class Oracle:
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
     def _probe(self, points: Tensor, labels: Tensor, rows: Tensor, loss: Loss) -> Probe:
+        try:
+            return self._evaluate(points, labels, rows, loss, differentiate=True)
+        except RuntimeError as error:
+            if not self.forgiving or is_out_of_memory(error):
+                raise
+        return self._evaluate(points, labels, rows, loss, differentiate=False)
+
+    def _evaluate(
+        self, points: Tensor, labels: Tensor, rows: Tensor, loss: Loss, *, differentiate: bool
+    ) -> Probe:
         gradient = None
-        with torch.enable_grad():
-            points = points.detach().requires_grad_()
+        with torch.set_grad_enabled(differentiate):
+            points = points.detach().requires_grad_(differentiate)
             logits = self._forward(points)
             values = loss(Trial(points, logits, labels, rows))
             if values.requires_grad:
@@ -77,6 +89,11 @@ class Oracle:
                 (gradient,) = torch.autograd.grad(values.sum(), points, allow_unused=True)
         gradient = torch.zeros_like(points) if gradient is None else gradient.nan_to_num()
         return Probe(logits.detach(), values.detach(), gradient)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    # The CPU's allocator raises no error class of its own.
+    return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
 
 
 def _mean(draws: list[Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """A first look at a model: how it must be attacked, and what its gradients are worth."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -55,7 +56,9 @@ def fitting_batch_size(model: nn.Module, example: Tensor) -> int:
             return tensor.detach()
 
         points = example.expand(count, *example.shape[1:]).clone().requires_grad_()
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+        # A model that refuses gradients saves nothing.
+        with suppress(RuntimeError), torch.enable_grad(), hooks:
             logits_of(model, points.clone())
         return sum(sizes)
 

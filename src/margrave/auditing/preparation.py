@@ -39,7 +39,7 @@ def prepare(
     split.check_labels(count_classes(model, torch.cat([first, first])))
 
     seed_model(device, seed)
-    judge = Oracle(model, batch_size or fitting_batch_size(model, first))
+    judge = Oracle(model, batch_size or fitting_batch_size(model, first), forgiving=True)
     spread_out = torch.linspace(0, len(split) - 1, min(len(split), INSPECTED)).round().long()
     traits = gather(inspect(model, judge, to_model(points[spread_out], model), threat))[0]
     if traits.random:
