@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from margrave.certificates.local import LocalProver, quickly_broken
 from margrave.certificates.radii import Prover
 from margrave.certificates.record import GLOBAL, UNPROVED, Certificate
 from margrave.core import collectives
@@ -76,7 +77,10 @@ def certify_unrefuted(
         prover = Prover(model, split.input_shape, threat, effort, level)
         split.check_labels(prover.classes)
         certificate = _globally(prover, split, effort, labelled)
-        return certificate
+        if effort == "quick" or not threat.radius:
+            return certificate
+        broken = refute(certificate) if refute else quickly_broken(prover, split, certificate)
+        return LocalProver(prover, split, certificate).run(broken.cpu())
 
 
 def _globally(prover: Prover, split: Split, effort: str, labelled: bool) -> Certificate:

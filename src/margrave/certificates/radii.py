@@ -105,6 +105,12 @@ class Prover:
         ]
         return 1.4143 * self._errors(reached, self.dtype)[-1]
 
+    def allowance_at(self, inputs: Tensor) -> Tensor:
+        """Return the allowance over the threat's whole ball."""
+        radii = torch.full((len(inputs),), self.threat.radius, dtype=torch.float64)
+        values = self.graph.values(self.points(inputs)) if self.level == 2 else ()
+        return self.allowance([lengths(value) for value in values], radii)
+
     def _errors(self, sizes: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
         analysis = self.analysis
         return evaluation_errors(self.graph, analysis.gains, analysis.shortcuts, sizes, dtype)

@@ -37,7 +37,8 @@ def capture(model: nn.Module, input_shape: Sequence[int]) -> Graph:
         if not torch.allclose(first, _run(model, probes), rtol=0, atol=0, equal_nan=True):
             raise UnboundedError(
                 "Cannot bound this model: it gives different outputs for the same input, so it is "
-                "random or keeps state. Switch that off in evaluation mode, or use `margrave audit`."
+                "random or keeps state. Switch that off in evaluation mode, or use "
+                "`margrave audit`."
             )
         # The trace saw one batch size. Others must give the same function.
         outputs = [first, _run(model, probes[:1]).reshape(1, *first.shape[1:])]

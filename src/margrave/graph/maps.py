@@ -40,7 +40,7 @@ class LinearMap(ABC):
     def adjoint(self, outputs: Tensor) -> Tensor: ...
 
     def entrywise(self, change: Entrywise) -> "LinearMap | None":
-        """Return the map with ``change`` (abs or square) applied to its entries, if that is easy."""
+        """Return the map with ``change`` (abs or square) applied to its entries, if it can."""
         return None
 
     def scaled(self, factors: Tensor, *, inputs: bool) -> "LinearMap | None":

@@ -129,7 +129,7 @@ class Builder:
         return self._gathered[key]
 
     def write(self, node: int, second: Tensor, core: tuple[int, ...] = ()) -> Signal:
-        """Lay a node's entries out as blocks of shape ``core``, where ``read`` found its input's."""
+        """Lay a node's entries out as blocks of shape ``core``, where its input's lay."""
         ours = 2 * (self._starts[node] + torch.arange(self.nodes[node].size)) + 1
         labels = torch.empty(*second.shape, *core, dtype=torch.long)
         labels[~second], labels[second] = ours.view(-1, *core), ours.view(-1, *core) + 1

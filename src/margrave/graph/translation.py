@@ -14,7 +14,6 @@ from margrave.graph import refusals
 from margrave.graph.folding import folded
 from margrave.graph.frozen import Graph, pruned
 from margrave.graph.operators import Input
-from margrave.graph.rules.activations import FIXED_CURVES
 from margrave.graph.rules.arithmetic import affine
 from margrave.graph.rules.idioms import Idiom, name_of, recognise
 from margrave.graph.rules.pooling import norm_pool
@@ -91,8 +90,8 @@ class _Translation:
             sources = node.all_input_nodes
             if node in self.varying and (idiom := recognise(node)):
                 idioms[node] = idiom
-                sources = [idiom.source, *(idiom.average or node).all_input_nodes[1:]]
-                sources = sources if idiom.average else sources[:1]
+                settings = idiom.average.all_input_nodes[1:] if idiom.average else []
+                sources = [idiom.source, *settings]
             for source in sources:
                 last_use.setdefault(source, node)
         return idioms, last_use
@@ -124,9 +123,10 @@ class _Translation:
                 raise Refusal(refusals.RANDOM)
         if not varies:
             return target(*args, **kwargs)
-        call = self._call(node, args, kwargs)
-        mask = call.dtype is torch.bool
-        if mask and name not in self.known:
+        call, result = self._call(node, args, kwargs), node.meta.get("val")
+        if isinstance(result, Tensor) and 0 in _sides(result):
+            return Signal(torch.zeros(_sides(result), dtype=torch.long))
+        if call.dtype is torch.bool and name not in self.known:
             raise Refusal("compares values that depend on the input, so it can jump")
         if name not in self.known:
             raise Refusal(refusals.reason(name or str(target)))
@@ -156,8 +156,11 @@ class _Translation:
         source = self.values[idiom.source]
         if not isinstance(source, Signal):
             raise Refusal("combines constants in a way that has no rule; compute them beforehand")
-        if idiom.average is None:
-            return self.builder.each_entry(source, FIXED_CURVES[idiom.name])
+        if not source.labels.numel():
+            return source
+        if idiom.curve:
+            return self.builder.each_entry(source, idiom.curve)
+        assert idiom.average
         rest = (idiom.average.args[1:], idiom.average.kwargs)
         args, kwargs = fx.node.map_arg(rest, self.values.__getitem__)
         call = self._call(idiom.average, (source, *args), kwargs)
@@ -166,8 +169,8 @@ class _Translation:
         return affine(self.builder, RULES[call.name](call), idiom.factor)
 
     def _stand_in(self, like: Tensor) -> Signal:
-        """Return a signal in place of a refused result, so that the search for obstacles goes on."""
-        shape = [int(side) if _is_fixed(side) else 1 for side in like.shape]
+        """Return a signal in place of a refused result, so that more obstacles can be found."""
+        shape = _sides(like)
         half = max(1, -(-torch.Size(shape).numel() // EXAMPLES))
         labels = self.builder.batch_first(self.builder.add(Input(), size=half), (half,)).labels
         return Signal(labels.flatten()[: torch.Size(shape).numel()].view(shape))
@@ -185,8 +188,10 @@ class _Translation:
         return Graph(nodes, self.shape, tuple(labels.shape[1:]))
 
 
-def _is_fixed(side: Any) -> bool:
-    return isinstance(side, int) or side.node.has_hint()
+def _sides(traced: Any) -> list[int]:
+    """Return a traced tensor's shape. A side that depends on its values counts as 1."""
+    sides = (side if isinstance(side, int) else side.node.hint for side in traced.shape)
+    return [1 if side is None else int(side) for side in sides]
 
 
 def _place(node: fx.Node) -> str:

@@ -89,11 +89,13 @@ def softplus(call: Call) -> Signal:
     return call.graph.each_entry(call.signal, curve)
 
 
+def shrinking(width: float) -> Curve:
+    return Curve("softshrink", (0.0, 1.0), 0.0, (-width, width), (("lambd", width),))
+
+
 @rule("softshrink")
 def softshrink(call: Call) -> Signal:
-    width = float(constant(call["lambd"]))
-    curve = Curve("softshrink", (0.0, 1.0), 0.0, (-width, width), (("lambd", width),))
-    return call.graph.each_entry(call.signal, curve)
+    return call.graph.each_entry(call.signal, shrinking(float(constant(call["lambd"]))))
 
 
 def _limited(graph: Builder, signal: Signal, limit: Any, *, above: bool) -> Signal:

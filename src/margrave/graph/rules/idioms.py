@@ -1,22 +1,26 @@
 """Operators that reach us in pieces which, one by one, have no bound."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
+
+from margrave.graph.operators import Curve
+from margrave.graph.rules.activations import FIXED_CURVES, shrinking
 
 AVERAGES = ("avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "sum", "mean")
 
 
 @dataclass(frozen=True)
 class Idiom:
-    """A node that equals the activation ``name`` of ``source``.
+    """A node that equals the ``curve`` of ``source``.
 
     With ``average`` it is ``(factor * average(source ** power)) ** (1 / power)`` instead.
     """
 
     source: fx.Node
-    name: str = ""
+    curve: Curve | None = None
     average: fx.Node | None = None
     power: int = 1
     factor: float = 1.0
@@ -35,22 +39,36 @@ def _operands(node: Any, name: str, count: int) -> tuple[Any, ...]:
 
 
 def recognise(node: fx.Node) -> Idiom | None:
-    return _activation(node) or _norm_pool(node)
+    return _activation(node) or _softshrink(node) or _norm_pool(node)
 
 
 def _activation(node: fx.Node) -> Idiom | None:
     x, denominator = _operands(node, "div", 2)
     size, one = _operands(denominator, "add", 2)
     if x is not None and one == 1 and _operands(size, "abs", 1) == (x,):
-        return Idiom(x, "softsign")
+        return Idiom(x, FIXED_CURVES["softsign"])
     x, squashed = _operands(node, "sub", 2)
     if x is not None and _operands(squashed, "tanh", 1) == (x,):
-        return Idiom(x, "tanhshrink")
+        return Idiom(x, FIXED_CURVES["tanhshrink"])
     factors = _operands(node, "mul", 2)
     for x, gate in (factors, factors[::-1]):
         if x is not None and _operands(gate, "sigmoid", 1) == (x,):
-            return Idiom(x, "silu")
+            return Idiom(x, FIXED_CURVES["silu"])
     return None
+
+
+def _softshrink(node: fx.Node) -> Idiom | None:
+    """Match ``where(abs(x) > λ, x - sign(x) * λ, x * 0)``."""
+    outside, shrunk, zero = _operands(node, "where", 3)
+    size, width = _operands(outside, "gt", 2)
+    x, step = _operands(shrunk, "sub", 2)
+    sign, same_width = _operands(step, "mul", 2)
+    if not (isinstance(width, float) and width == same_width and 0 <= width < math.inf):
+        return None
+    same_source = _operands(size, "abs", 1) == _operands(sign, "sign", 1) == (x,)
+    return (
+        Idiom(x, shrinking(width)) if same_source and _operands(zero, "mul", 2) == (x, 0) else None
+    )
 
 
 def _power(node: Any) -> tuple[Any, Any]:

@@ -1,0 +1,48 @@
+"""No bound falls below an explicit Jacobian or a finite difference.
+
+MARGRAVE_ARCHITECTURES sets the number of architectures; each is tried with ten sets of weights.
+"""
+
+import os
+
+import pytest
+import torch
+from random_networks import WEIGHTS, draw_weights, jacobian, random_network
+
+from margrave.graph.capture import check_agreement
+from margrave.graph.tracing import trace
+from margrave.graph.translation import translate
+from margrave.lipschitz.analysis import Analysis
+
+# The oracles round too.
+ORACLE_ERROR = 1e-9
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MARGRAVE_ARCHITECTURES", "24"))))
+def test_no_slope_is_above_the_bound(seed):
+    model, shape = random_network(seed)
+    # The program shares the model's tensors, so one trace serves every draw.
+    program = trace(model, torch.zeros(2, *shape, dtype=torch.float64))
+    for draw, kind in enumerate(WEIGHTS * 2):
+        draw_weights(model, kind, 10 * seed + draw)
+        graph = translate(program, shape, torch.float64)
+        analysis = Analysis(graph)
+        bound = analysis.bounds()[-1]
+        points = torch.randn(8, *shape, dtype=torch.float64)
+        points = points.abs() + 0.1 if draw % 2 else points
+        matrix = jacobian(model, points[0]).nan_to_num(0.0, 0.0, 0.0)
+        _, values, directions = torch.linalg.svd(matrix, full_matrices=False)
+        assert values[0] <= bound * (1 + ORACLE_ERROR), kind
+
+        if 1 < len(matrix) <= 12:
+            slopes = (matrix[:, None] - matrix).norm(dim=2)
+            assert (slopes <= analysis.pairs() + ORACLE_ERROR * values[0]).all(), kind
+
+        steps = torch.cat([directions[:1].view(1, *shape), torch.randn_like(points[1:])]) / 10
+        with torch.no_grad():
+            before, after = model(points.clone()), model(points + steps)
+        check_agreement(graph, points, before, graph(points))
+        change = (after - before).reshape(8, -1).norm(dim=1)
+        allowed = bound * steps.flatten(1).norm(dim=1) + ORACLE_ERROR * before.norm()
+        assert (change <= allowed).all(), kind
