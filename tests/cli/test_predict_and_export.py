@@ -1,15 +1,16 @@
 import csv
 import io
-import json
 import sys
 
 import numpy as np
 import pytest
 import torch
-from data_files import csv_text, pixels, table_rows, write_classes, write_image
+from data_files import csv_text, table_rows, write_classes, write_image
 
 import margrave as mg
-from margrave.cli.main import main
+from margrave.recipes.choosing import choose_recipe
+from margrave.recipes.reading import checked_recipe
+from margrave.runs.training import train_recipe
 
 FORMULA = "=HYPERLINK(1)"
 NETS = """
@@ -23,20 +24,9 @@ def unbounded():
 """
 
 
-def margrave(*arguments):
-    """Return the exit code, standard output and standard error."""
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(sys, "argv", ["margrave", *map(str, arguments)])
-        patch.setattr(sys, "stdout", printed := io.StringIO())
-        patch.setattr(sys, "stderr", told := io.StringIO())
-        main()
-    return stop.value.code, printed.getvalue(), told.getvalue()
-
-
-def answers(*arguments):
-    code, printed, told = margrave("predict", *arguments, "--json")
-    assert code == 0, told
-    return json.loads(printed)["predictions"]
+@pytest.fixture
+def answers(margrave):
+    return lambda *arguments: margrave("predict", *arguments, "--json").json["predictions"]
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +37,8 @@ def trained(tmp_path_factory):
     for row in rows[1:]:
         row[3] = FORMULA if float(row[1]) > 2000 else "small"
     (folder / "rows.csv").write_text(csv_text(rows), "utf-8")
-    flags = ("--data", folder / "rows.csv", "--out", folder / "run", "--set", "train.epochs=25")
-    code, _, told = margrave("train", *flags)
-    assert code == 0 and "radius 0.5 in training-set standard deviations" in told
+    values, _ = choose_recipe(mg.load_data(folder / "rows.csv"))
+    train_recipe(checked_recipe(values, {"train.epochs": 25}), folder / "run")
     return folder / "run", folder / "rows.csv"
 
 
@@ -62,7 +51,7 @@ def users_folder(tmp_path, monkeypatch):
     write_image(tmp_path / "new" / "b.png", np.uint8([[100, 101]]))
 
 
-def test_predictions_are_those_of_the_certificate(trained):
+def test_predictions_are_those_of_the_certificate(answers, trained):
     run, table = trained
     data = mg.load_data(table)
     threat = mg.Threat("l2", 0.5, box=None, scale=data.scale)
@@ -74,62 +63,58 @@ def test_predictions_are_those_of_the_certificate(trained):
     assert [row["radius"] for row in rows] == pytest.approx(certificate.radii.tolist())
 
 
-def test_a_formula_stays_text_in_csv(trained, tmp_path):
-    code, printed, _ = margrave("predict", *trained, "--csv", "--out", tmp_path / "out.csv")
-    assert code == 0 and printed == (tmp_path / "out.csv").read_text("utf-8-sig")
+def test_a_formula_stays_text_in_csv(margrave, trained, tmp_path):
+    printed = margrave("predict", *trained, "--csv", "--out", "out.csv").output
+    assert printed == (tmp_path / "out.csv").read_text("utf-8-sig")
     rows = list(csv.DictReader(io.StringIO(printed)))
     assert {row["class"] for row in rows} == {f"'{FORMULA}", "small"}
     assert rows[0]["units"] == "training-set standard deviations"
-    code, _, told = margrave("predict", *trained, "--out", tmp_path / "out.csv")
-    assert code == 2 and "--overwrite" in told
+    assert "--overwrite" in margrave("predict", *trained, "--out", "out.csv", code=2).error
 
 
-def test_an_exported_file_predicts_and_certifies_as_its_run(trained, tmp_path):
+def test_an_exported_file_predicts_and_certifies_as_its_run(margrave, answers, trained, tmp_path):
     pytest.importorskip("onnxruntime")
     run, table = trained
-    assert margrave("export", run, "--out", tmp_path / "m.onnx")[0] == 0
+    margrave("export", run, "--out", "m.onnx")
     reordered = csv_text([line.split(",")[::-1] for line in table.read_text("utf-8").splitlines()])
     (tmp_path / "new.csv").write_text(reordered, "utf-8")
-    shipped, live = answers(tmp_path / "m.onnx", tmp_path / "new.csv"), answers(run, table)
+    shipped, live = answers("m.onnx", "new.csv"), answers(run, table)
     assert [row["class"] for row in shipped] == [row["class"] for row in live]
     assert [r["radius"] for r in shipped] == pytest.approx([r["radius"] for r in live], abs=1e-4)
-    flags = ("--data", table, "--effort", "quick", "--json")
-    ours, theirs = (
-        json.loads(margrave("certify", model, *flags, "--out", tmp_path / name)[1])
-        for model, name in ((run, "ours"), (tmp_path / "m.onnx", "theirs"))
-    )
-    assert (
-        theirs["radius"] == 0.5 and theirs["certified_accuracy"] == ours["certified_accuracy"] > 0
-    )
+    test = mg.load_data(table).test
+    proved = [
+        live[row]["label"] == label and live[row]["radius"] > 0.5
+        for row, label in zip(test.rows, test.labels.tolist(), strict=True)
+    ]
+    result = margrave("certify", "m.onnx", "--data", table, "--effort", "quick", "--json").json
+    assert any(proved) and result["certified_accuracy"] == pytest.approx(np.mean(proved))
 
 
 @pytest.mark.usefixtures("users_folder")
-def test_radii_worked_by_hand_and_abstention():
+def test_radii_worked_by_hand_and_abstention(margrave, answers):
     # The logits are the two pixels, so the radius is their difference over √2.
     first, second = answers("pixel_nets:two_pixels", "new")
     assert (first["class"], second["class"]) == ("0", "1")
     assert first["radius"] == pytest.approx(0.6 / 2**0.5, rel=1e-5)
-    code, printed, _ = margrave("predict", "pixel_nets:two_pixels", "new", "--radius", "36/255")
+    printed = margrave("predict", "pixel_nets:two_pixels", "new", "--radius", "36/255").output
     lines = [line.split()[1:] for line in printed.splitlines()[1:]]
-    assert code == 0 and lines == [["0", "0.4242"], ["(abstains)", "0.002772"]]
+    assert lines == [["0", "0.4242"], ["(abstains)", "0.002772"]]
 
 
 @pytest.mark.usefixtures("users_folder")
-def test_a_model_without_a_bound_gives_classes_and_abstains_when_asked_to_prove():
+def test_a_model_without_a_bound_gives_classes_and_abstains_when_asked_to_prove(answers):
     rows = answers("pixel_nets:unbounded", "new")
     assert [(row["class"], row["radius"]) for row in rows] == [("0", None), ("1", None)]
     assert all(row["abstained"] for row in answers("pixel_nets:unbounded", "new", "--radius", 0.01))
 
 
-def test_photos_of_any_size_are_fitted_to_a_run(tmp_path):
+def test_a_folder_of_photos_trains_and_a_photo_of_another_size_fits(margrave, answers, tmp_path):
     write_classes(tmp_path / "photos", count=6)
-    flags = ("--data", tmp_path / "photos", "--out", tmp_path / "run", "--set", "train.epochs=1")
-    assert margrave("train", *flags)[0] == 0
-    (row,) = answers(tmp_path / "run", write_image(tmp_path / "grey.jpg", pixels(50, 40)))
-    inputs = mg.load_data(tmp_path / "photos").test.inputs
-    assert (
-        row["class"] in ("cat", "dog") and torch.isfinite(mg.load(tmp_path / "run")(inputs)).all()
-    )
+    small = ("--set", "train.epochs=1", "--set", "model.depth=0", "--set", "model.dense_depth=0")
+    told = margrave("train", "--data", "photos", "--out", "run", *small).error
+    assert "training images of 3×6×8 in 2 classes" in told
+    (row,) = answers("run", write_image(tmp_path / "grey.png", np.full((50, 40), 51, np.uint8)))
+    assert row["class"] == ("cat", "dog")[mg.load("run")(torch.full((1, 3, 6, 8), 0.2)).argmax()]
 
 
 @pytest.mark.usefixtures("users_folder")
@@ -143,6 +128,6 @@ def test_photos_of_any_size_are_fitted_to_a_run(tmp_path):
         (("export", "pixel_nets:two_pixels", "--out", "m.onnx"), "--data"),
     ],
 )
-def test_bad_input_exits_with_code_2(arguments, cause):
-    code, printed, told = margrave(*arguments)
-    assert (code, printed) == (2, "") and cause in told
+def test_bad_input_exits_with_code_2(margrave, arguments, cause):
+    finished = margrave(*arguments, code=2)
+    assert not finished.output and cause in finished.error

@@ -168,6 +168,11 @@ def test_a_table_without_a_header_loses_no_row(tmp_path):
         loaded(tmp_path, changed(0, 1, "?", ROWS[1:]))
 
 
+def test_sodium_is_a_column_name_and_padded_labels_are_whole(tmp_path):
+    data = loaded(tmp_path, "Na,Mg,type\n1.5,2,1.000\n3,4,2.000\n", test=1)
+    assert data.test.features == ("Na", "Mg") and data.classes == ("1", "2")
+
+
 def test_numbers_as_column_names(tmp_path):
     body = csv_text(ROWS[1:])
     assert loaded(tmp_path, "400,402,404,label\n" + body).test.features == ("400", "402", "404")

@@ -11,7 +11,6 @@ import margrave as mg
 from margrave.core.errors import InputError
 from margrave.exporting import onnx as onnx_format
 from margrave.layers.low_rank.convert import to_low_rank
-from margrave.models.classic import lenet5
 from margrave.models.foreign.loading import load_foreign
 from margrave.models.transformer import vit
 
@@ -33,6 +32,11 @@ def shaken(model):
 def in_runtime(path, inputs):
     session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     return [torch.from_numpy(each) for each in session.run(None, {"inputs": inputs.numpy()})]
+
+
+def two_layers():
+    convolution = nn.Conv2d(2, 8, 3, stride=2)
+    return nn.Sequential(convolution, nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 4))
 
 
 def linear(*rows):
@@ -121,14 +125,14 @@ def test_every_other_kind_of_layer_keeps_its_certificate(tmp_path):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: to_low_rank(lenet5((1, 28, 28), 4), compression=0.8),
-        lambda: vit((1, 28, 28), 4, patch=7, width=8, depth=1, heads=2),
+        lambda: to_low_rank(two_layers(), compression=0.7),
+        lambda: vit(SHAPE, 4, patch=5, width=8, depth=1, heads=2),
     ],
     ids=["condlr", "vit"],
 )
 def test_other_architectures_match_in_onnxruntime_and_read_back(build, tmp_path):
-    model, inputs = shaken(build()), torch.rand(3, 1, 28, 28)
-    path = mg.export(model, (1, 28, 28), tmp_path / "model.onnx")
+    model, inputs = shaken(build()), torch.rand(3, *SHAPE)
+    path = mg.export(model, SHAPE, tmp_path / "model.onnx")
     assert model.training
     expected = model.eval()(inputs)
     assert torch.allclose(in_runtime(path, inputs)[0], expected, atol=1e-4)

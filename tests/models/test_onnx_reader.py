@@ -89,6 +89,7 @@ OPERATORS = [
     (18, "Resize", [None, np.float32([1, 1, 2, 1.5])], {"mode": "linear"}),
     (9, "Upsample", [np.float32([1, 1, 2, 2])], {}),
     (18, "MatMul", [weights(6, 3)], {}),
+    (18, "Mod", [np.float32(0.7)], {"fmod": 1}),
     (18, "Div", [np.float32(3)], {}),
     (18, "Max", [weights(6), np.float32(0)], {}),
 ]

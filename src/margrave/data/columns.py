@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median_high
+from statistics import median_high, median_low
 
 import torch
 from torch import Tensor
@@ -154,6 +154,7 @@ def open_table(path: Path, known_names: Sequence[str] = ()) -> Table:
 def _header_and_body(sample: list[Row], names: set[str]) -> tuple[list[Cell] | None, list[Row]]:
     filled = [len(cells) - cells.count("") for _, cells in sample]
     numeric = [sum(map(is_number, cells)) for _, cells in sample]
+    words = [sum(not (is_number(c) or is_missing(c)) for c in cells) for _, cells in sample]
     usual_filled, usual_numeric = median_high(filled), median_high(numeric)
 
     def is_heading(at: int) -> bool:
@@ -161,7 +162,7 @@ def _header_and_body(sample: list[Row], names: set[str]) -> tuple[list[Cell] | N
         texts = [text_of(cell) for cell in cells if cell != ""]
         counts_columns = len(texts) > 3 and texts == list(map(str, range(len(texts))))
         named = any(key_of(text) in names and not is_number(text) for text in texts)
-        mostly_text = 2 * numeric[at] < max(1, usual_numeric) and not any(map(is_missing, texts))
+        mostly_text = 2 * numeric[at] < max(1, usual_numeric) and words[at] > median_low(words)
         return mostly_text or named or (counts_columns and at == 0)
 
     top = next(

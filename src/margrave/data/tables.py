@@ -12,7 +12,7 @@ from margrave.core.errors import InputError, MargraveWarning
 from margrave.data.columns import LABEL_NAMES, Table, open_table
 from margrave.data.found import SPLIT_NAMES, Found, visible
 from margrave.data.labels import classes_named, key_of, numbers_of
-from margrave.data.numbers import Mark, is_missing, number, text_of
+from margrave.data.numbers import MARKS, Mark, is_missing, number, text_of
 from margrave.data.sheets import is_table
 from margrave.data.split import Split
 
@@ -124,7 +124,8 @@ def _labels(table: Table, position: int) -> list[str]:
         cell = cells[position]
         if cell != "-" and is_missing(cell):
             raise table.refusal(index, position, "the label is missing.")
-        value = next((each for mark in ",." if (each := number(cell, mark)) is not None), None)  # type: ignore[arg-type]
+        readings = [each for mark in MARKS if (each := number(cell, mark)) is not None]
+        value = min(readings, key=abs, default=None)  # The label 1.000 is class 1.
         if value is not None and not value.is_integer():
             raise table.refusal(index, position, f"the label {cell} is not a class. {advice}")
         labels.append(text_of(cell) if value is None else str(int(value)))

@@ -69,7 +69,9 @@ def _files(paths: Sequence[Path]) -> Iterator[Path | list[Path]]:
         elif is_image(path):
             images.append(path)
         elif is_table(path) or path.suffix.lower() in (".npy", ".npz"):
-            yield from [images, path] if images else [path]
+            if images:
+                yield images
+            yield path
             images = []
         else:
             raise InputError(f"{path} is not named as an image, a table or a NumPy file.")

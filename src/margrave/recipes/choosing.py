@@ -48,12 +48,13 @@ def _for_features(data: Data) -> tuple[Tables, float, Tables]:
     """Standardise by the threat's own units, in which the network is then 1-Lipschitz."""
     mean, deviation = moments(data.train.subset(slice(SURVEYED_EXAMPLES)))
     features = math.prod(data.input_shape)
+    std: float | list[float]
     if data.scale is not None and len(data.input_shape) == 1:
         std, radius = data.scale.tolist(), 0.5
     else:
         varying = deviation[deviation > 0]
-        std = _rounded(float(varying.median())) if len(varying) else 1.0
-        radius = 0.5 if data.scale is not None else std / 2
+        std = typical = _rounded(float(varying.median())) if len(varying) else 1.0
+        radius = 0.5 if data.scale is not None else typical / 2
     model = {
         "stem": "none",
         "dense_width": 64 if max(features, len(data.classes)) <= 64 else 256,

@@ -119,6 +119,11 @@ OPERATORS |= {
 }
 
 
+@operator("Mod")
+def mod(a: Tensor, b: Tensor, fmod: int = 0) -> Tensor:
+    return torch.fmod(a, b) if fmod else torch.remainder(a, b)
+
+
 @operator("Clip")
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     low, high = (end[0] if isinstance(end, list) else end for end in (min, max))
