@@ -7,9 +7,11 @@ from recipe_variants import Variants, accuracy, masking, parser_for, print_headi
 
 import margrave as mg
 from margrave.attacks.pgd import FGSM, PGD
+from margrave.core.progress import note
 from margrave.layers.low_rank.convert import freeze
-from margrave.recipes.building import build_optimizer, build_threat
+from margrave.recipes.building import build_optimizer
 
+ATTACKED = 1000
 DENSE = {"model.low_rank": "unset"}
 COMPRESSIONS, TOLERANCES = (0.5, 0.8), (0.0, 0.1, 0.5)
 
@@ -42,35 +44,39 @@ def rival_rows(steps):
 
 
 def main():
-    parser = parser_for(__doc__, limit=300)
+    parser = parser_for(__doc__, limit=100)
     parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--radius", type=float, default=0.1, help="in linf")
     parser.add_argument("--rivals", action="store_true", help="the other baselines instead")
     options = parser.parse_args()
     variants = Variants("mnist-condlr", options)
     data = variants.data
-    audited = data.test.subset(slice(options.limit))
+    attacked, audited = (data.test.subset(slice(count)) for count in (ATTACKED, options.limit))
     steps = options.epochs * math.ceil(len(data.train) / 128)
     rows, contenders = [], []
     for label, overrides in rival_rows(steps) if options.rivals else main_rows():
         recipe, run = variants.train(label, overrides | {"train.epochs": options.epochs})
-        model, threat = mg.load(run.folder), build_threat(recipe, data)
+        model, threat = mg.load(run.folder), mg.Threat("linf", options.radius)
         plain = freeze(model)
         audit = mg.audit(plain, audited, threat)
         shares = (
             accuracy(plain, data.test),
-            accuracy(plain, data.test, FGSM(), threat),
-            accuracy(plain, audited, PGD(), threat),
+            accuracy(plain, attacked, FGSM(), threat),
+            accuracy(plain, attacked, PGD(), threat),
+            accuracy(plain, audited, FGSM(), threat),
             audit.attacked_accuracy,
         )
         weights = sum(int(each.count_nonzero()) for each in plain.parameters() if each.ndim > 1)
         condition = float(run.history[-1]["largest_condition"])
         figures = " | ".join(f"{100 * share:.1f}" for share in shares)
         rows.append(f"{label} | {figures} | {masking(audit)} | {condition:.3g} | {weights:,}")
+        note(rows[-1])
         contenders.append((model.train(), build_optimizer(recipe, model)))
-    few = f"({options.limit:,})"
-    accuracies = ("Clean", "FGSM", f"PGD-10 {few}", f"Audit {few}", "Masking")
+    many, few = f"({ATTACKED:,})", f"({options.limit:,})"
+    attacks = (f"FGSM {many}", f"PGD-10 {many}", f"FGSM {few}", f"Audit {few}")
+    accuracies = ("Clean", *attacks, "Masking")
     print_heading("Method, compression", *accuracies, "Largest condition", "Weights", HEADINGS)
-    for row, cost in zip(rows, costs(contenders, *data.train.batch(slice(128)), 15), strict=True):
+    for row, cost in zip(rows, costs(contenders, *data.train.batch(slice(128)), 9), strict=True):
         print(f"| {row} | {cost} |")
 
 

@@ -22,15 +22,18 @@ TRAINING = {
 
 def main():
     parser = parser_for(__doc__, limit=500)
-    parser.add_argument("--weights", type=float, nargs="+", default=[0, 100, 10_000])
+    parser.add_argument("--weights", type=float, nargs="+", default=[0, 100])
+    parser.add_argument("--training", choices=TRAINING, nargs="+", default=list(TRAINING))
     options = parser.parse_args()
     variants = Variants("mnist-specformer", options)
     audited = variants.data.test.subset(slice(options.limit))
     _, start = variants.train("start", {WEIGHT: 0, "train.epochs": 3})
     attacks = ("Clean", "FGSM", "PGD-2", f"Audit, {LINF}", f"Audit, {L2}")
     print_heading("Training", "Weight", "Σσ²", *attacks, "Masking, linf / l2")
-    for (training, overrides), weight in product(TRAINING.items(), options.weights):
-        chosen = FINE_TUNING | overrides | {WEIGHT: weight, "train.init": str(start.folder)}
+    for training, weight in product(options.training, options.weights):
+        chosen = (
+            FINE_TUNING | TRAINING[training] | {WEIGHT: weight, "train.init": str(start.folder)}
+        )
         model = mg.load(variants.train(f"{training} {weight:g}", chosen)[1].folder)
         audits = [mg.audit(model, audited, threat) for threat in (LINF, L2)]
         shares = [accuracy(model, audited, each, LINF) for each in (None, FGSM(), PGD(steps=2))]
