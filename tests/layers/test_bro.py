@@ -72,8 +72,9 @@ def test_convolution_worked_example(no_ridge):
     ],
 )
 def test_fast_path_matches_the_direct_formula(
-    before, after, size, stride, image, batch, boundary, training
+    before, after, size, stride, image, batch, boundary, training, monkeypatch
 ):
+    monkeypatch.setattr("margrave.layers.spectra.BYTES_IN_A_BAND", 1000)
     layer = BROConv2d(before, after, size, stride, boundary=boundary).double().train(training)
     scrambled(layer)
     images = torch.randn(batch, before, *image, dtype=torch.float64, requires_grad=True)

@@ -7,6 +7,7 @@ the factorisation: for an incoming gradient u and ``b = u W G⁻¹``,
     ∂x = u - 2 b W*        ∂W = -2 [(x - a W*)* b + (u - b W*)* a]
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ from margrave.layers.orthogonalizers import orthonormal_rows, ridge, widened
 from margrave.layers.spectra import Transform, half_spectrum, symbols, tap_phases, transform_for
 
 LARGEST_DIRECT_FACTOR = 32
+
+Watcher = Callable[[slice, Tensor, Tensor], None]
 
 
 def kernel_ridge(kernel: Tensor) -> Tensor:
@@ -110,27 +113,30 @@ class Reflector:
         planes = torch.view_as_real(basis.to(complex_type)).flatten(2)
         return cls(window, transform, planes, whitener.to(complex_type), orthonormal)
 
-    def reflect(self, images: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the reflected images, the spectra ``x - a W*`` and the coefficients a."""
+    def reflect(self, images: Tensor, bias: Tensor | None, watch: Watcher | None) -> Tensor:
+        """Reflect the images. ``watch`` sees each band's spectra ``x - a W*`` and its a."""
+
+        def project(band: slice, spectra: Tensor) -> None:
+            coefficients = self._coefficients(spectra, band)
+            spectra.baddbmm_(coefficients, self.basis[band].mT, alpha=-1)
+            if watch:
+                watch(band, spectra, coefficients)
+
         pixels = images.permute(3, 2, 0, 1).contiguous()
-        spectra = self.transform.forward(pixels)
-        coefficients = self._coefficients(spectra)
-        residual = spectra.baddbmm_(coefficients, self.basis.mT, alpha=-1)
         # x - 2 a W* is 2 (x - a W*) - x, and cropping undoes padding, so x stays in pixels.
         outputs = -pixels if bias is None else bias - pixels
-        self.transform.add_inverse(outputs, residual, 2)
-        return outputs.permute(2, 3, 1, 0), residual, coefficients
+        self.transform.filter(pixels, project, outputs)
+        return outputs.permute(2, 3, 1, 0)
 
-    def _coefficients(self, spectra: Tensor) -> Tensor:
+    def _coefficients(self, spectra: Tensor, band: slice) -> Tensor:
         """Return the rows a, then -ia, as real pairs: one real product then gives a W*."""
-        planes = spectra @ self.basis
+        planes = spectra @ self.basis[band]
         of_real, of_imaginary = _as_complex(planes).chunk(2, 1)
-        if self.orthonormal:
-            of_real.add_(of_imaginary, alpha=1j)
-        else:
+        of_real.add_(of_imaginary, alpha=1j)
+        if not self.orthonormal:
             # Conjugating the rows is cheaper than conjugating the matrices.
-            whitened = of_real.add_(of_imaginary, alpha=1j).conj_physical_() @ self.whitener.mT
-            of_real.copy_(whitened.conj_physical_() @ self.whitener)
+            whitened = of_real.conj_physical() @ self.whitener[band].mT
+            of_real.copy_(whitened.conj_physical_() @ self.whitener[band])
         torch.mul(of_real, -1j, out=of_imaginary)
         return planes
 
@@ -153,10 +159,11 @@ class Reflect(torch.autograd.Function):
     def forward(
         ctx: Any, images: Tensor, kernel: Tensor, bias: Tensor | None, reflector: Reflector
     ) -> Tensor:
-        outputs, residual, coefficients = reflector.reflect(images, bias)
-        ctx.reflector = reflector
         # Attacks need only the input's gradient, and so keep nothing of the batch.
-        of_batch = (images, residual, coefficients) if ctx.needs_input_grad[1] else ()
+        of_batch = [images] if ctx.needs_input_grad[1] else []
+        watch = (lambda band, *tensors: of_batch.extend(tensors)) if of_batch else None
+        outputs = reflector.reflect(images, bias, watch)
+        ctx.reflector = reflector
         ctx.save_for_backward(kernel, *of_batch)
         # Detached, it is no longer a view, so a later layer may change it in place.
         return outputs.detach()
@@ -173,11 +180,15 @@ class Reflect(torch.autograd.Function):
 def _fast_gradients(
     reflector: Reflector, gradient: Tensor, kernel: Tensor, of_batch: list[Tensor]
 ) -> tuple[Tensor, Tensor | None]:
-    of_images, gradient_residual, gradient_coefficients = reflector.reflect(gradient, None)
     if not of_batch:
-        return of_images, None
-    _, residual, coefficients = of_batch
-    of_basis = (residual.mT @ gradient_coefficients).baddbmm_(gradient_residual.mT, coefficients)
+        return reflector.reflect(gradient, None, None), None
+    of_basis, saved = torch.empty_like(reflector.basis), iter(of_batch[1:])
+
+    def accumulate(band: slice, residual: Tensor, coefficients: Tensor) -> None:
+        torch.bmm(next(saved).mT, coefficients, out=of_basis[band])
+        of_basis[band].baddbmm_(residual.mT, next(saved))
+
+    of_images = reflector.reflect(gradient, None, accumulate)
     return of_images, reflector.kernel_gradient(of_basis, kernel.shape[-1])
 
 

@@ -1,6 +1,7 @@
 """Kernels at each frequency, and the quickest transform for an image size."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -11,6 +12,8 @@ from margrave.core.fourier import Window
 
 # Up to this many pixels, one product over both axes beats two thin ones.
 MOST_PIXELS_FOR_ONE_PRODUCT = 64
+BYTES_IN_A_BAND = 2**21
+FEWEST_IN_A_BAND = 10
 
 
 def half_spectrum(grid: tuple[int, int]) -> Tensor:
@@ -43,22 +46,28 @@ class Transform:
     first: Tensor
     second: Tensor | None
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        """Map ``(width, height, batch, channels)`` to ``(frequencies, 2 * batch, channels)``."""
-        batch, channels = pixels.shape[2:]
-        spectra = self.first @ pixels.view(self.first.shape[1], -1)
-        if self.second is not None:
-            groups = spectra.view(len(self.first) // 2, self.second.shape[1], -1)
-            spectra = torch.bmm(self.second.expand(len(groups), -1, -1), groups)
-        return spectra.view(len(self.frequencies), 2 * batch, channels)
+    def filter(self, pixels: Tensor, change: Callable[[slice, Tensor], None], into: Tensor) -> None:
+        """Transform ``(width, height, batch, channels)`` pixels, and add 2× the inverse ``into``.
 
-    def add_inverse(self, pixels: Tensor, spectra: Tensor, weight: float) -> None:
-        """Add ``weight`` times the inverse of ``spectra`` to ``pixels``, in place."""
-        if self.second is not None:
-            groups = spectra.view(len(self.first) // 2, len(self.second), -1)
-            spectra = torch.bmm(self.second.T.expand(len(groups), -1, -1), groups)
-        flat = pixels.view(self.first.shape[1], -1)
-        flat.addmm_(self.first.T, spectra.view(len(self.first), -1), alpha=weight)
+        In between, ``change`` edits the spectra in place, a band of frequencies at a time so that
+        the work stays in the cache. A band is ``(frequencies, 2 * batch, channels)``.
+        """
+        batch, channels = pixels.shape[2:]
+        rows = self.first @ pixels.view(self.first.shape[1], -1)
+        groups = rows.view(-1, 2 if self.second is None else self.second.shape[1], batch * channels)
+        in_a_group = len(self.frequencies) // len(groups)
+        step = max(BYTES_IN_A_BAND // groups[0].nbytes, -(-FEWEST_IN_A_BAND // in_a_group))
+        for start in range(0, len(groups), step):
+            part = groups[start : start + step]
+            band = slice(start * in_a_group, (start + step) * in_a_group)
+            if self.second is None:
+                change(band, part.view(-1, 2 * batch, channels))
+            else:
+                second = self.second.expand(len(part), -1, -1)
+                spectra = torch.bmm(second, part)
+                change(band, spectra.view(-1, 2 * batch, channels))
+                torch.bmm(second.mT, spectra, out=part)
+        into.view(self.first.shape[1], -1).addmm_(self.first.T, rows, alpha=2)
 
 
 @lru_cache(maxsize=128)
