@@ -97,7 +97,7 @@ def open_subject(
         foreign = opened()
         about = foreign.about
         subject = Subject(
-            name, foreign.model.to(where), about.input_shape, about.classes, about.threat
+            name, foreign.model.to(where), about.input_shape, about.classes, about.threat, about.features
         )
         if not folder.path.is_file():
             return subject
