@@ -1,8 +1,8 @@
-"""The state of an audit, and the one place where a candidate becomes a break."""
+"""Stages of attack, and the one place where a candidate becomes a break."""
 
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from margrave.attacks.hunt import Hunt, Search
 from margrave.attacks.losses import margins
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.region import Region
+from margrave.auditing.state import Stage, State
 from margrave.core.collectives import gather, share, world_size
 from margrave.core.progress import progress
 from margrave.core.threat import Threat
@@ -21,41 +22,6 @@ from margrave.data.split import Split
 BATCHES_IN_A_WAVE = 4
 
 Start = Literal["random", "input", "best"]
-
-
-@dataclass
-class Stage:
-    """One attack on a list of jobs, of which ``done`` are finished. Tensors have a row per job.
-
-    ``fell`` marks confirmed wrong answers within the job's radius, and ``broke`` the jobs that
-    first broke their example at the threat. ``margins_before`` are the lowest known until then.
-    """
-
-    examples: Tensor
-    targets: Tensor
-    radii: Tensor
-    margins_before: Tensor
-    margins: Tensor
-    target_margins: Tensor
-    fell: Tensor
-    broke: Tensor
-    done: int = 0
-    forward_passes: int = 0
-    backward_passes: int = 0
-
-
-@dataclass
-class State:
-    """All that an audit has found. ``points`` are the breaks, or else the nearest misses.
-
-    ``distances`` are the sizes of the smallest changes confirmed to give a wrong answer.
-    """
-
-    points: Tensor
-    margins: Tensor
-    distances: Tensor
-    broken: Tensor
-    stages: dict[str, Stage] = field(default_factory=dict)
 
 
 class Outcome(NamedTuple):

@@ -20,6 +20,7 @@ from margrave.auditing.plan import ESCALATIONS, FOR_RANDOM_MODELS, PLANS, Siege,
 from margrave.auditing.preparation import prepare
 from margrave.auditing.record import Audit, Tally
 from margrave.auditing.soundness import Referee, attack_certified
+from margrave.auditing.state import Stage
 from margrave.certificates.prove import certify_unrefuted
 from margrave.certificates.record import Certificate
 from margrave.core.collectives import join
@@ -203,7 +204,7 @@ def _check_certificate(certificate: Certificate, campaign: Campaign, traits: Tra
 
 
 def _tallies(campaign: Campaign) -> list[Tally]:
-    moves: dict[str, list[Any]] = {}
+    moves: dict[str, list[Stage]] = {}
     for name, stage in campaign.state.stages.items():
         moves.setdefault(move_of(name), []).append(stage)
     return [

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from margrave.auditing.campaign import Stage, State
+from margrave.auditing.state import Stage, State
 from margrave.core.collectives import gather, is_main
 from margrave.core.errors import InputError
 from margrave.core.files import check_version, read_tensors, to_json, write_tensors
@@ -27,7 +27,7 @@ def fingerprint(model: nn.Module, split: Split, settings: Iterable[Any]) -> str:
     weights = [each for each in model.state_dict().values() if isinstance(each, Tensor)]
     for tensors in (weights, [split.labels], (inputs for inputs, _ in split.batches(256))):
         for tensor in tensors:
-            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import torch
 
 from margrave.auditing import probes
-from margrave.auditing.campaign import Campaign, Stage
+from margrave.auditing.campaign import Campaign
 from margrave.auditing.inspection import SATURATED_MARGIN, Traits
 from margrave.auditing.plan import BLACK_BOX, RESTARTS, move_of
+from margrave.auditing.state import Stage
 
 # name: (what a flag means, what to do about it)
 EXPLANATIONS = {

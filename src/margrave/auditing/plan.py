@@ -12,7 +12,8 @@ from margrave.attacks.fab import FAB
 from margrave.attacks.hunt import Search, nearest_rivals
 from margrave.attacks.scheduled import GAMA, Alternating
 from margrave.attacks.square import Square
-from margrave.auditing.campaign import Campaign, Stage, Start
+from margrave.auditing.campaign import Campaign, Start
+from margrave.auditing.state import Stage
 from margrave.core.threat import Effort
 
 SHORT = APGD(steps=10, loss="margin")

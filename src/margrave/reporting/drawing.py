@@ -15,6 +15,7 @@ import matplotlib.style
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 CLEAN, ATTACKED, CERTIFIED = "#5b6575", "#c8501e", "#16795c"
 PALETTE = ("#2563b0", "#c8501e", "#16795c", "#8a4fb0", "#b08500", "#1291a8", "#c2407e", "#5b6575")
@@ -26,7 +27,7 @@ _STYLE: dict[Any, Any] = {
     "svg.hashsalt": "margrave",
     "font.size": 9,
     "text.color": "#1d2430",
-    "axes.prop_cycle": matplotlib.cycler(color=PALETTE),
+    "axes.prop_cycle": cycler(color=PALETTE),
     "axes.edgecolor": "#c3c9d2",
     "axes.labelcolor": CLEAN,
     "axes.titlesize": 9.5,
@@ -87,8 +88,8 @@ def percent(value: float | str | None) -> str:
     return "–" if value is None else f"{float(value):.1%}"
 
 
-def number(value: float | str | None) -> str:
-    return "–" if value is None else f"{float(value):.4g}".replace("inf", "∞")
+def number(value: float | str | None, digits: int = 4) -> str:
+    return "–" if value is None else f"{float(value):.{digits}g}".replace("inf", "∞")
 
 
 @cache
