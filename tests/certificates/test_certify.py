@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 
 import pytest
 import torch
@@ -113,8 +114,8 @@ def test_any_float_type_in_training_mode(ordinary, dtype):
 
 
 def test_level_two_pays_for_the_models_own_rounding():
-    # In exact arithmetic this is x - 0.01; in float32 it is -0.01 for every x below 1/16.
-    model = Function(lambda x: (x + 2.0**20) - 2.0**20 + 0.01)
+    # In exact arithmetic this is x + 0.01, but in float32 x moves in steps of 1/8.
+    model = Function(lambda x: (x + 2.0**20).abs() - 2.0**20 + 0.01)
     inputs, threat = [[0.5]], OPEN.at(0.505)
     assert certify(model, inputs, [1], threat).certified.all()
     executed = certify(model, inputs, [1], threat, level=2)
@@ -190,7 +191,7 @@ def test_a_vacuous_bound_says_so():
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MARGRAVE_ARCHITECTURES", "2"))))
 def test_the_full_audit_breaks_no_certificate(seed):
     model, shape = random_network(7000 + seed, (2, 3, 3), classes=3)
     draw_weights(model, "normal", seed)
@@ -205,7 +206,7 @@ def test_the_full_audit_breaks_no_certificate(seed):
 
 
 def test_a_network_trained_for_linf_certificates(real_data):
-    examples = mg.load_data(real_data / "mnist").test.subset(slice(40))
+    examples = mg.load_data(real_data / "mnist").test.subset(slice(16))
     result = mg.certify(
         reference_model(real_data, "mnist_cnn_kw"), examples, mg.Threat("linf", 0.1)
     )

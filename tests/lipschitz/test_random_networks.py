@@ -23,7 +23,7 @@ ORACLE_ERROR = 1e-9
 def test_no_slope_is_above_the_bound(seed):
     model, shape = random_network(seed)
     # The program shares the model's tensors, so one trace serves every draw.
-    program = trace(model, torch.zeros(2, *shape, dtype=torch.float64))
+    program = trace(model, torch.zeros(2, *shape, dtype=torch.float64), any_batch=False)
     for draw, kind in enumerate(WEIGHTS * 2):
         draw_weights(model, kind, 10 * seed + draw)
         graph = translate(program, shape, torch.float64)

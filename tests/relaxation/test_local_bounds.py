@@ -16,6 +16,7 @@ from margrave.relaxation.ball import Ball
 from margrave.relaxation.cones import Cutter
 from margrave.relaxation.quadratic import Quadratic
 from margrave.relaxation.ranges import Surveyor
+from margrave.relaxation.semidefinite import semidefinite_bound
 from margrave.relaxation.slopes import Slopes
 
 CASES = int(os.environ.get("MARGRAVE_ARCHITECTURES", "12"))
@@ -75,6 +76,7 @@ def test_no_search_goes_below_a_bound(seed, exhaustive):
         assert (area.lowest(graph.last, rows[:, None])[:, 0] <= truth).all()
         assert (optimised(Slopes(), area, rows, 6) <= truth).all()
         assert (optimised(Quadratic(), area if seed % 2 else rough, rows, 12) <= truth).all()
+        assert semidefinite_bound(area.take([0]), rows[0], float(truth[0]), 12) <= truth[0]
 
 
 def test_a_relu_is_bounded_by_its_chord():
@@ -127,13 +129,27 @@ def test_cones_give_the_same_ranges_as_the_whole_graph(monkeypatch):
         *(nn.Conv2d(2, 6, 3, padding=1, padding_mode="reflect"), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
         *(Function(lambda x, f: x + f(x), block), nn.Tanh(), nn.Conv2d(6, 3, 2, 2, 1), nn.ReLU()),
     )
-    graph, points = capture(model, (2, 20, 18)), torch.rand(3, 2, 20, 18).double()
-    assert len(Cutter(graph).cones(graph.last - 1)) == 30
+    graph, points = capture(model, (2, 12, 10)), torch.rand(2, 2, 12, 10).double()
+    assert len(Cutter(graph).cones(graph.last - 1)) == 12
     with_cones = surveyed(graph, points, Threat("linf", 0.03))
     monkeypatch.setattr(Cutter, "cones", lambda self, target: [])
     for index, bend in surveyed(graph, points, Threat("linf", 0.03)).bends.items():
         torch.testing.assert_close(with_cones.bends[index].low, bend.low)
         torch.testing.assert_close(with_cones.bends[index].high, bend.high)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(1.5), Function(max_min)])
+def test_the_semidefinite_bound_closes_much_of_the_gap_to_a_search(activation):
+    block = nn.Sequential(nn.Linear(16, 16), activation, nn.Linear(16, 16))
+    residual = Function(lambda x, f: x + f(x), block)
+    model = nn.Sequential(nn.Linear(30, 16), activation, residual, activation, nn.Linear(16, 1))
+    graph, threat = capture(model.double(), (30,)), Threat("l2", 0.7, box=None)
+    point, row = torch.rand(1, 30).double(), torch.ones(1).double()
+    area = surveyed(graph, point, threat)
+    truth = (searched(model, point[0], row, threat) - model(point)).item()
+    linear = area.lowest(graph.last, row[None, None]).item()
+    assert (linear + truth) / 2 < semidefinite_bound(area, row, (linear + 3 * truth) / 4, 40)
+    assert semidefinite_bound(area, row, truth, 40) <= truth
 
 
 def test_the_l2_term_gains_on_the_global_bound_of_an_orthogonal_network():

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from margrave.certificates.local import LocalProver, quickly_broken
+from margrave.certificates.local import LocalProver
 from margrave.certificates.radii import Prover
 from margrave.certificates.record import GLOBAL, UNPROVED, Certificate
+from margrave.certificates.screening import quickly_broken
 from margrave.core import collectives
 from margrave.core.errors import InputError
 from margrave.core.judging import judging
@@ -73,7 +74,8 @@ def certify_unrefuted(
     for inputs, _ in split.batches(4096):
         threat.check(inputs)
     collectives.join()
-    with torch.autocast("cpu", enabled=False):
+    # The searches need gradients, whatever mode the caller is in.
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         prover = Prover(model, split.input_shape, threat, effort, level)
         split.check_labels(prover.classes)
         certificate = _globally(prover, split, effort, labelled)

@@ -22,7 +22,8 @@ class Certificate:
 
     Radii are float64, in the threat's norm, scale and box. ``open_classes`` marks the classes
     that were not proved unable to beat the label at the threat. ``method`` names the proof of
-    each certified example: "global", or the local "linear" or "quadratic"; else it is "none".
+    each certified example: "global", or the local "linear", "quadratic" or "semidefinite".
+    Others have "none".
     ``level`` 1 is about exact arithmetic on the stored weights, and 2 covers the model's own
     rounding too. ``hash`` identifies the graph and weights.
     """

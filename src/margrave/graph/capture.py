@@ -1,5 +1,6 @@
 """Freeze a module into a graph, and check the graph against the module."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from numbers import Integral
@@ -41,12 +42,13 @@ def capture(model: nn.Module, input_shape: Sequence[int]) -> Graph:
                 "`margrave audit`."
             )
         # The trace saw one batch size. Others must give the same function.
-        outputs = [first, _run(model, probes[:1]).reshape(1, *first.shape[1:])]
-        rows = [0, 1, 2, 3, 0]
-        for size in batch_limits(program):
-            outputs.append(_run(model, probes[torch.arange(size) % 4])[:1])
-            rows.append(0)
-        inputs = probes[rows].cpu()
+        outputs = [first]
+        for size in (1, *batch_limits(program)):
+            # A size at which the model fails, as after squeeze(), gives no answer to certify.
+            with contextlib.suppress(RuntimeError, InputError):
+                batch = _run(model, probes[torch.arange(size) % len(probes)])
+                outputs.append(batch.reshape(size, *first.shape[1:])[:1])
+        inputs = torch.cat([probes, *[probes[:1]] * (len(outputs) - 1)]).cpu()
         check_agreement(graph, inputs, torch.cat(outputs), graph(inputs.double()))
     return graph
 

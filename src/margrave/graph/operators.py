@@ -82,7 +82,7 @@ class Kink(Nonlinear):
 
 @dataclass(frozen=True, eq=False)
 class Curve(Nonlinear):
-    """The element-wise function ``name`` of ``torch.nn.functional``.
+    """The element-wise function ``name`` of ``torch.nn.functional`` or ``torch``.
 
     All its secants have ``slopes`` in that interval, and between the ``knots`` its second
     derivative is at most ``curvature`` in size. PyTorch's version is within ``jump`` of it.
@@ -96,7 +96,8 @@ class Curve(Nonlinear):
     jump: float = 0.0
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        return getattr(F, self.name)(inputs[0], **dict(self.options))
+        function = getattr(F, self.name, None) or getattr(torch, self.name)
+        return function(inputs[0], **dict(self.options))
 
     @property
     def kind(self) -> str:

@@ -56,13 +56,16 @@ def quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def trace(model: nn.Module, examples: Tensor) -> ExportedProgram:
-    """Return the model's operations, free of in-place writes and nested graphs."""
+def trace(model: nn.Module, examples: Tensor, *, any_batch: bool = True) -> ExportedProgram:
+    """Return the model's operations, free of in-place writes and nested graphs.
+
+    ``any_batch`` keeps the batch size symbolic. That is slower, but shows branches on it.
+    """
     watch = _ExitWatch()
     try:
         with quietly(), torch.no_grad():
             with watch:
-                program = _export(_Caller(model), examples)
+                program = _export(_Caller(model), examples, any_batch)
             if any(_is_impure(node) for node in program.graph.nodes):
                 program = program.run_decompositions({})
     except Exception as error:
@@ -82,12 +85,12 @@ def batch_limits(program: ExportedProgram) -> list[int]:
     return sizes
 
 
-def _export(caller: nn.Module, examples: Tensor) -> ExportedProgram:
-    try:
-        shapes = ({0: Dim.AUTO},)
-        return torch.export.export(caller, (examples,), dynamic_shapes=shapes, strict=False)
-    except Exception:  # Some code needs the batch size as a plain number.
-        return torch.export.export(caller, (examples,), strict=False)
+def _export(caller: nn.Module, examples: Tensor, any_batch: bool) -> ExportedProgram:
+    if any_batch:
+        with contextlib.suppress(Exception):  # Some code needs the batch size as a plain number.
+            shapes = ({0: Dim.AUTO},)
+            return torch.export.export(caller, (examples,), dynamic_shapes=shapes, strict=False)
+    return torch.export.export(caller, (examples,), strict=False)
 
 
 def _is_impure(node: torch.fx.Node) -> bool:

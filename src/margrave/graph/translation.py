@@ -130,7 +130,10 @@ class _Translation:
             raise Refusal("compares values that depend on the input, so it can jump")
         if name not in self.known:
             raise Refusal(refusals.reason(name or str(target)))
-        result = RULES[name](call)
+        try:
+            result = RULES[name](call)
+        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
+            raise Refusal(f"{name} has arguments that its rule does not cover: {error}") from error
         if isinstance(tree_leaves(result)[0], Signal):
             self._check_type(call.dtype)
         return result

@@ -127,9 +127,7 @@ def _skew_series(graph: Graph, gains: list[Gain]) -> Iterator[Shortcut]:
             elif isinstance(layer, Convolution) and _same_geometry(layer, skew):
                 assert isinstance(op, Affine)
                 if torch.equal(layer.weight, skew.weight):
-                    # Merging a bias leaves the weights as they were, whatever the drift says.
-                    unchanged = layer.weight.dtype != torch.float64 or not op.drift
-                    reach = radius if unchanged else max(radius, layer.magnitude)
+                    reach = max(radius, layer.magnitude) if op.drift else radius
                     series[index] = [Fraction(0), *terms], product(size, reach)
                     drift += op.drift
 

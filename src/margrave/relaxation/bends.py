@@ -96,7 +96,7 @@ class Kinks(Bend):
 
     @cached_property
     def sides(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """On each side of the kink, the change is ``slope · δ + shift`` from ``low`` to ``high``."""
+        """On each side of the kink the change is ``slope · δ + shift`` from ``low`` to ``high``."""
         kink = -self.centre
         # A side that the range misses repeats the other one.
         rising = torch.stack([kink < self.low, kink <= self.high])

@@ -164,7 +164,7 @@ def _drift(area: Neighbourhood, index: int, q: Tensor, centres: list[Tensor]) ->
 def _through_kinks(
     area: Neighbourhood, index: int, c: Tensor, q: Tensor, centres: list[Tensor], knobs: _Knobs
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return g, q' and the least of ``c·Δ - q‖Δ - w‖² - g·δ + q'‖δ - v‖²``, Δ the output's change."""
+    """Return g, q' and the least of ``c·Δ - q‖Δ - w‖² - g·δ + q'‖δ - v‖²``, where δ causes Δ."""
     bend, source = area.bends[index], area.graph.nodes[index].inputs[0]
     assert isinstance(bend, Kinks)
     v, w, c = bend.turned(centres[source]), bend.turned(centres[index]), bend.turned(c)
