@@ -51,11 +51,12 @@ def test_estimates_reach_every_weight(name):
     assert all(each.grad.any() for key, each in model.named_parameters() if key.endswith("weight"))
 
 
-def test_mirrored_units_make_liplt_the_product_of_the_free_norms():
-    model = ARCHITECTURES["mlp"]((6,), 3, widths=[8, 4], mirrored=True).double()
+@pytest.mark.parametrize("centred", [False, True])
+def test_mirrored_units_make_liplt_the_product_of_the_free_norms(centred):
+    model = ARCHITECTURES["mlp"]((6,), 3, widths=[8, 4], mirrored=True, centred=centred).double()
     for each in model.parameters():
         torch.nn.init.normal_(each)
-    first, second, head = (model[i].parametrizations.weight.original for i in (2, 4, 6))
+    first, second, head = (each for each in model.parameters() if each.ndim == 2)
     product = torch.linalg.matrix_norm(first, 2) * torch.linalg.matrix_norm(second, 2)
     expected = product * (head[0] - head).norm(dim=1)
     estimate, label = Estimator(model, (6,))(), torch.tensor([0])

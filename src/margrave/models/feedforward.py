@@ -7,6 +7,7 @@ from itertools import pairwise
 from torch import nn
 
 from margrave.core.errors import InputError
+from margrave.layers.centring import BatchCentring
 from margrave.layers.standardise import Standardise
 from margrave.models.classic import image_shape
 from margrave.models.mirroring import mirror
@@ -50,6 +51,16 @@ def _relu_chain(
     return nn.Sequential(*layers, *_dense_layers(channels * math.prod(sides), *widths))
 
 
+def _centred(chain: nn.Module) -> nn.Module:
+    layers: list[nn.Module] = []
+    for layer in chain.children():
+        if isinstance(layer, nn.Linear):
+            layers.append(centring := BatchCentring(layer.in_features))
+            centring.nonexpansive = False  # LipLT must see through it, not stop at it.
+        layers.append(layer)
+    return nn.Sequential(*layers)
+
+
 @architecture("mlp")
 def mlp(
     input_shape: tuple[int, ...],
@@ -57,15 +68,17 @@ def mlp(
     *,
     widths: Sequence[int] = (256, 256),
     mirrored: bool = False,
+    centred: bool = False,
     mean: Statistic = 0.0,
     std: Statistic = 1.0,
 ) -> nn.Module:
     """Dense ReLU layers of the given ``widths``, for inputs of any shape.
 
-    ``mirrored`` is as for ``convnet``.
+    ``mirrored`` and ``centred`` are as for ``convnet``.
     """
     layers = _dense_layers(math.prod(input_shape), *widths, classes)
     model = nn.Sequential(standardiser(input_shape, mean, std), *layers)
+    model = _centred(model) if centred else model
     return mirror(model) if mirrored else model
 
 
@@ -77,6 +90,7 @@ def convnet(
     convolutions: Sequence[tuple[int, int, int]] = ((16, 4, 2), (32, 4, 2)),
     widths: Sequence[int] = (100,),
     mirrored: bool = False,
+    centred: bool = False,
     mean: Statistic = 0.0,
     std: Statistic = 1.0,
 ) -> nn.Module:
@@ -84,12 +98,14 @@ def convnet(
 
     A kernel of size k is padded with (k - 1) // 2 zeros. With ``mirrored``, hidden units share
     weights in pairs relu(u) and relu(-u), which CRM trains to a given certificate far sooner.
+    With ``centred``, each dense layer's inputs lose their mean, which no Lipschitz bound pays for.
     """
     if any(min(each) < 1 for each in convolutions):
         raise InputError(f"Channels, kernels and strides must be 1 or more; got {convolutions}.")
     padded = [(filters, size, stride, (size - 1) // 2) for filters, size, stride in convolutions]
     first = standardiser(input_shape, mean, std)
     model = _relu_chain("convnet", input_shape, padded, (*widths, classes), first)
+    model = _centred(model) if centred else model
     return mirror(model) if mirrored else model
 
 
