@@ -91,12 +91,15 @@ def _is_deep(mode: str) -> bool:
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     too_large = f"{path} has more pixels than the limit of {MAX_IMAGE_PIXELS:,}. Scale it down."
-    with reading(path, "an image"), warnings.catch_warnings():
+    # Given a name, Pillow would map the file, which scrambles a rotated TIFF.
+    with reading(path, "an image"), path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         try:
-            image = Image.open(path, formats=FORMATS)
+            image = Image.open(file, formats=FORMATS)
         except Image.DecompressionBombError:
             raise InputError(too_large) from None
+        except Image.UnidentifiedImageError:
+            raise InputError(f"{path} is damaged, or is none of {', '.join(FORMATS)}.") from None
         with image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise InputError(too_large)

@@ -116,4 +116,4 @@ def _checked(weight: Tensor, node: fx.Node) -> Tensor:
     if weight.isnan().any():
         *_, (place, _) = (node.meta.get("nn_module_stack") or {"": (node.name, "")}).values()
         raise InputError(f"Cannot export this model: the weight that {place} computes holds NaN.")
-    return weight.clone(memory_format=torch.contiguous_format)
+    return weight.clone()
