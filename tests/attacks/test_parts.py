@@ -7,6 +7,7 @@ from margrave.attacks.apgd import review_gaps
 from margrave.attacks.fab import shortest_move
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.region import Region, unit_length
+from margrave.attacks.scheduled import Shrinking
 from margrave.attacks.square import bumps
 from margrave.core.errors import InputError
 from margrave.core.threat import Threat
@@ -107,3 +108,16 @@ def test_square_needs_no_gradient():
 def test_bad_options_are_refused(build):
     with pytest.raises(InputError):
         build()
+
+
+def test_a_shrinking_ball_reaches_a_slope_that_the_threat_s_ball_hides():
+    class Thresholded(nn.Module):
+        def forward(self, x):
+            return nn.functional.pad(
+                0.01 * x.sum(1, True) + 10 * (x[:, :1] - 0.4).relu() - 0.5, (1, 0)
+            )
+
+    arguments = (Thresholded(), torch.zeros(1, 16), torch.zeros(1).long(), Threat("l2", 0.5))
+    for attack, prediction in ((PGD(start="none"), 0), (Shrinking(), 1)):
+        points = attack(*arguments, generator=torch.Generator()).points
+        assert points.norm() <= 0.5 and Thresholded()(points).argmax() == prediction

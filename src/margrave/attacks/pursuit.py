@@ -60,6 +60,7 @@ def ascend(
     schedule: Iterable[tuple[Loss, float]],
     *,
     noise: Callable[[Region], Tensor] | None = None,
+    nearest: bool = False,
 ) -> Candidates:
     """Climb from ``points``, one step for each (loss, step size as a share of the radius)."""
     for loss, size in schedule:
@@ -69,6 +70,6 @@ def ascend(
         points, gradient = pursuit.review(points, logits, points, gradient)
         region = pursuit.region
         moved = points.addcmul(region.direction(gradient), region.radii, value=size)
-        points = region.project(moved if noise is None else moved + noise(region))
+        points = region.project(moved if noise is None else moved + noise(region), nearest=nearest)
     pursuit.finish(points)
     return pursuit.candidates()

@@ -31,7 +31,7 @@ class Region:
 
     def __init__(self, centres: Tensor, threat: Threat, radii: Tensor | None = None) -> None:
         self.centres = centres = centres.detach()
-        self.norm = threat.norm
+        self.threat, self.norm = threat, threat.norm
         wide = centres.to(torch.promote_types(centres.dtype, torch.float32))
         self.units = None if threat.scale is None else threat.units(wide)
         radii = wide.new_full((len(wide),), threat.radius) if radii is None else radii.to(wide)
@@ -59,6 +59,9 @@ class Region:
             for values in (self.centres, self.radii, self.low, self.high)
         )
         return part
+
+    def widened(self, factor: float) -> "Region":
+        return Region(self.centres, self.threat, factor * self.radii.flatten())
 
     def raw(self, changes: Tensor) -> Tensor:
         """Convert changes from the units of the radius to those of the inputs."""

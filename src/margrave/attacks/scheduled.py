@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from margrave.attacks.base import ATTACKS, check_count
 from margrave.attacks.hunt import Hunt, Search
-from margrave.attacks.losses import cross_entropy, dlr, guided, margin, probability_margin
-from margrave.attacks.pursuit import ascend
+from margrave.attacks.losses import cross_entropy, dlr, guided, lead_of, margin, probability_margin
+from margrave.attacks.pursuit import Pursuit, ascend
 from margrave.core.errors import InputError
 
 
@@ -53,6 +53,31 @@ class Alternating(Search):
         size = max(0.25, 1 / self.steps)
         schedule = [(losses[3 * step // self.steps], size) for step in range(self.steps)]
         ascend(hunt, hunt.region.centres, schedule)
+
+
+@dataclass(kw_only=True)
+class Shrinking(Search):
+    """Targeted ascent in a ball that shrinks from four times the radius to the radius.
+
+    A model that thresholds its input is flat near the data, but a wide ball reaches its slopes.
+    """
+
+    steps: int = 100
+    targets: int = 3
+
+    def search(self, hunt: Hunt) -> None:
+        assert hunt.targets is not None
+        loss, points = lead_of(hunt.targets), hunt.region.centres
+        factors = (4.0, 3.5, 3.0, 2.5, 2.0, 1.6, 1.3, 1.1, 1.0, 1.0)
+        for phase, factor in enumerate(factors):
+            wide = Pursuit(hunt.oracle, hunt.region.widened(factor), hunt.labels)
+            pursuit = hunt if factor == 1 else wide
+            size = (1 - phase / len(factors)) ** 2 + 0.01
+            schedule = [(loss, size)] * max(self.steps // len(factors), 1)
+            points = pursuit.region.project(points, nearest=True)
+            points = ascend(pursuit, points, schedule, nearest=True).points[hunt.rows]
+            if hunt.over:
+                return
 
 
 @dataclass(kw_only=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from margrave.attacks.apgd import APGD
 from margrave.attacks.fab import FAB
 from margrave.attacks.hunt import Search, nearest_rivals
-from margrave.attacks.scheduled import GAMA, Alternating
+from margrave.attacks.scheduled import GAMA, Alternating, Shrinking
 from margrave.attacks.square import Square
 from margrave.auditing.campaign import Campaign, Start
 from margrave.auditing.state import Stage
@@ -22,12 +22,18 @@ MOST_RIVALS = 9
 
 @dataclass(frozen=True)
 class Move:
-    """An attack in a plan. One that is not for ``everyone`` begins with the likeliest examples."""
+    """An attack in a plan. One that is not for ``everyone`` begins with the likeliest examples.
+
+    A ``sequel_of`` another move runs only if that one broke something. A targeted attack leaves
+    out the ``skipped`` nearest rivals.
+    """
 
     name: str
     attack: Search
     everyone: bool = False
     start: Start = "random"
+    sequel_of: "Move | None" = None
+    skipped: int = 0
 
 
 def _targeted(most: int) -> APGD:
@@ -38,15 +44,18 @@ OPENING = (
     Move("APGD-T on the nearest rival", _targeted(1), everyone=True),
     Move("Short GAMA", GAMA(steps=50), everyone=True),
 )
+NEAR_FAB = Move("FAB-T", FAB(targets=2))
 POLISH = Move("Square from the best point", Square(queries=1000), start="best")
 PLANS: dict[Effort, tuple[Move, ...]] = {
     "quick": (Move("Short Square from the best point", Square(queries=200), start="best"),),
     "default": (
         *OPENING,
+        NEAR_FAB,
+        Move("FAB-T on further rivals", FAB(targets=7), sequel_of=NEAR_FAB, skipped=2),
+        Move("Shrinking ball", Shrinking(), sequel_of=NEAR_FAB),
         Move("APGD-CE", APGD()),
         Move("Alternating PGD", Alternating()),
-        Move("APGD-T", _targeted(6)),
-        Move("FAB-T", FAB(targets=2)),
+        Move("APGD-T", _targeted(4)),
         POLISH,
         Move("Short Square", Square(queries=500)),
     ),
@@ -56,12 +65,13 @@ PLANS: dict[Effort, tuple[Move, ...]] = {
         Move("APGD-CE", APGD(), everyone=True),
         Move("APGD-T", _targeted(MOST_RIVALS), everyone=True),
         Move("FAB-T", FAB(targets=MOST_RIVALS), everyone=True),
+        Move("Shrinking ball", Shrinking()),
         POLISH,
         Move("Square", Square(), everyone=True),
     ),
 }
 # What every survivor gets once a masking check has flagged.
-_STRONG = (*PLANS["default"][:-1], Move("Square", Square(queries=4000)))
+_STRONG = (*PLANS["default"][:-1], Move("Square", Square(queries=3000)))
 ESCALATIONS = {"quick": _STRONG, "default": _STRONG, "complete": PLANS["complete"]}
 # Searches that compare single values are lost in a random model's noise.
 FOR_RANDOM_MODELS = (
@@ -114,6 +124,8 @@ class Siege:
         if move.everyone:
             self.finish(move)
             return
+        if move.sequel_of and not self._stages(move.sequel_of)[0].broke.any():
+            return
         survivors = self.survivors
         total = int(survivors.sum())
         examples = self._likeliest(survivors, min(max(math.ceil(total / 10), 2), 64))
@@ -132,14 +144,18 @@ class Siege:
 
     def finish(self, move: Move) -> None:
         """Attack every survivor that this move has not yet tried."""
-        self._run(move.name, move, self._untried(move).nonzero()[:, 0])
+        if not move.sequel_of or any(stage.broke.any() for stage in self._stages(move.sequel_of)):
+            self._run(move.name, move, self._untried(move).nonzero()[:, 0])
 
     def _untried(self, move: Move) -> Tensor:
         untried = self.survivors
-        for name, stage in self.campaign.state.stages.items():
-            if move_of(name) == move.name:
-                untried[stage.examples] = False
+        for stage in self._stages(move):
+            untried[stage.examples] = False
         return untried
+
+    def _stages(self, move: Move) -> list[Stage]:
+        stages = self.campaign.state.stages
+        return [stage for name, stage in stages.items() if move_of(name) == move.name]
 
     def _likeliest(self, among: Tensor, most: int) -> Tensor:
         """Rank by the margin left, both as it is and as a share of the clean margin."""
@@ -149,12 +165,12 @@ class Siege:
         first, second = (key.argsort(stable=True).argsort() for key in (left, share))
         return examples[first.minimum(second).argsort(stable=True)[:most]]
 
-    def _aim(self, examples: Tensor, most: int) -> tuple[Tensor, Tensor]:
-        targets = self.rivals[examples, :most]
+    def _aim(self, examples: Tensor, most: int, skipped: int = 0) -> tuple[Tensor, Tensor]:
+        targets = self.rivals[examples, skipped : skipped + most]
         return examples[:, None].expand_as(targets)[targets >= 0], targets[targets >= 0]
 
     def _run(self, name: str, move: Move, examples: Tensor) -> Stage:
         targets = None
         if move.attack.targets:
-            examples, targets = self._aim(examples, move.attack.targets)
+            examples, targets = self._aim(examples, move.attack.targets, move.skipped)
         return self.campaign.run(name, move.attack, examples, targets=targets, start=move.start)
