@@ -46,24 +46,28 @@ def rival_rows(steps):
 def main():
     parser = parser_for(__doc__, limit=100)
     parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--radius", type=float, default=0.1, help="in linf")
+    parser.add_argument("--train-limit", type=int, default=32_000, help="training images")
+    parser.add_argument("--radius", type=float, default=0.05, help="in linf")
     parser.add_argument("--rivals", action="store_true", help="the other baselines instead")
     options = parser.parse_args()
     variants = Variants("mnist-condlr", options)
     data = variants.data
     attacked, audited = (data.test.subset(slice(count)) for count in (ATTACKED, options.limit))
-    steps = options.epochs * math.ceil(len(data.train) / 128)
+    steps = options.epochs * math.ceil(min(len(data.train), options.train_limit) / 128)
+    length = {"train.epochs": options.epochs, "train.limit": options.train_limit}
     rows, contenders = [], []
     for label, overrides in rival_rows(steps) if options.rivals else main_rows():
-        recipe, run = variants.train(label, overrides | {"train.epochs": options.epochs})
+        recipe, run = variants.train(label, overrides | length)
         model, threat = mg.load(run.folder), mg.Threat("linf", options.radius)
         plain = freeze(model)
-        audit = mg.audit(plain, audited, threat)
+        # Nothing can be proved for these networks, so the audit is spared the local bounds.
+        certificate = mg.certify(plain, audited, threat, effort="quick")
+        audit = mg.audit(plain, audited, threat, certificate=certificate)
         shares = (
             accuracy(plain, data.test),
             accuracy(plain, attacked, FGSM(), threat),
             accuracy(plain, attacked, PGD(), threat),
-            accuracy(plain, audited, FGSM(), threat),
+            accuracy(plain, audited, PGD(), threat),
             audit.attacked_accuracy,
         )
         weights = sum(int(each.count_nonzero()) for each in plain.parameters() if each.ndim > 1)
@@ -73,7 +77,7 @@ def main():
         note(rows[-1])
         contenders.append((model.train(), build_optimizer(recipe, model)))
     many, few = f"({ATTACKED:,})", f"({options.limit:,})"
-    attacks = (f"FGSM {many}", f"PGD-10 {many}", f"FGSM {few}", f"Audit {few}")
+    attacks = (f"FGSM {many}", f"PGD-10 {many}", f"PGD-10 {few}", f"Audit {few}")
     accuracies = ("Clean", *attacks, "Masking")
     print_heading("Method, compression", *accuracies, "Largest condition", "Weights", HEADINGS)
     for row, cost in zip(rows, costs(contenders, *data.train.batch(slice(128)), 9), strict=True):
