@@ -7,6 +7,7 @@ from margrave.core.errors import InputError
 from margrave.core.threat import Threat
 from margrave.lipschitz.estimates import Estimator
 from margrave.objectives.crm import CRM
+from margrave.objectives.objective import Objective
 from margrave.objectives.step import Progress, Step
 
 INPUTS = torch.tensor([[1, 0], [0, 1], [0, 3], [0, 1]], dtype=torch.float64)
@@ -71,6 +72,13 @@ def test_both_estimates_and_the_active_share_are_logged():
             "estimated_liplt": (12.567276 + 13.535183 + 19.801969) / 3,
         }
     )
+
+
+def test_only_a_constant_serves_a_model_without_an_estimate():
+    model, threat = nn.Sequential(nn.LayerNorm(2), three_classes()).double(), Threat("l2", 0.3)
+    assert Objective([CRM(bound=20.0)])(model, INPUTS / 3, LABELS, threat) < 0
+    with pytest.raises(InputError, match="layer_norm"):
+        Objective([CRM(warmup=0.5)])(model, INPUTS / 3, LABELS, threat)
 
 
 def test_warm_up_is_cross_entropy_alone():

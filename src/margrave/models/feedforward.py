@@ -77,7 +77,7 @@ def mlp(
     ``mirrored`` and ``centred`` are as for ``convnet``.
     """
     layers = _dense_layers(math.prod(input_shape), *widths, classes)
-    model = nn.Sequential(standardiser(input_shape, mean, std), *layers)
+    model: nn.Module = nn.Sequential(standardiser(input_shape, mean, std), *layers)
     model = _centred(model) if centred else model
     return mirror(model) if mirrored else model
 

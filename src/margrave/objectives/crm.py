@@ -1,5 +1,6 @@
 """Certified radius maximisation (Fazlyab et al., 2023, arXiv 2310.00116)."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from margrave.attacks.base import check_choice, check_count
+from margrave.core.errors import InputError
 from margrave.lipschitz.estimates.estimator import Granularity, Method
 from margrave.objectives.limits import check_range
 from margrave.objectives.step import TERMS, Step
@@ -55,7 +57,9 @@ class CRM:
 
     def __call__(self, step: Step) -> Tensor:
         logits = step.logits.to(torch.promote_types(step.logits.dtype, torch.float32))
-        _log_estimates(step)
+        # A model without an estimate can still train with a constant; otherwise it fails below.
+        with suppress(InputError):
+            _log_estimates(step)
         radius = step.threat.radius
         scale_is_known = radius > 0 or None not in (self.weight, self.sharpness, self.reach)
         if step.progress.fraction < self.warmup or self.weight == 0 or not scale_is_known:

@@ -40,7 +40,9 @@ class Nonlinear:
         """Return (c, r) such that the map is c times the identity plus an r-Lipschitz rest."""
         low, high = self.slopes(weights)
         centre, radius = (low + high) / 2, (high - low) / 2
-        return (centre, radius) if transformed and self.elementwise else (0.0, abs(centre) + radius)
+        if transformed and self.elementwise:
+            return centre, radius
+        return 0.0, max(high, -low)
 
 
 Node = Linear | Nonlinear

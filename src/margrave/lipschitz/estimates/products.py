@@ -11,6 +11,7 @@ is the naive product.
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,13 @@ Path = tuple[Nonlinear, Nonlinear]
 Vectors = dict[Nonlinear, Tensor]
 
 
+class _Link(NamedTuple):
+    """How a nonlinear map reaches a node: keeping all lengths, and without crossing another."""
+
+    isometry: bool
+    direct: bool
+
+
 class Products:
     """The paths of one network and their vectors; all that cross a layer form one batch.
 
@@ -32,57 +40,60 @@ class Products:
     def __init__(self, nodes: list[Node], transformed: bool, directions: int) -> None:
         self.nodes = nodes
         self.transformed = transformed
-        # For each node, the maps that reach it, and whether they do so by an isometry.
-        reach: dict[Node, dict[Nonlinear, bool]] = {}
-        # The maps that reach it without crossing another.
-        direct: dict[Node, set[Node]] = {}
-        for node in nodes:
-            isometry = isinstance(node, Linear) and node.isometry
-            reach[node] = {
-                source: keeps and isometry
-                for parent in self._passed(node)
-                for source, keeps in reach[parent].items()
-            }
-            if isinstance(node, Nonlinear):
-                reach[node][node], direct[node] = True, {node}
-            else:
-                direct[node] = set().union(*(direct[parent] for parent in node.inputs))
+        behind, ahead = self._behind(), self._ahead()
         self._sources = {
-            node: {source: keeps for each in node.inputs for source, keeps in reach[each].items()}
+            node: behind[node.inputs[0]] if node.inputs else {}
             for node in nodes
             if isinstance(node, Nonlinear)
         }
-        # For each node, the paths that run through its output.
-        ahead: dict[Node, dict[Nonlinear, None]] = {node: {} for node in nodes}
-        for node in reversed(nodes):
-            for parent in self._passed(node):
-                ahead[parent] |= ahead[node]
-            if isinstance(node, Nonlinear) and node.inputs:
-                ahead[node.inputs[0]][node] = None
-        paths = {
-            node: [(j, k) for j in reach[node] for k in ahead[node] if not self._sources[k][j]]
-            for node in nodes
-        }
         self._ending = {
-            k: [(j, k) for j, keeps in sources.items() if not keeps]
+            k: [(j, k) for j, link in sources.items() if not link.isometry]
             for k, sources in self._sources.items()
         }
-        self._starting = {j: [path for path in paths[j] if path[0] is j] for j in self._sources}
         self._widths = {
             (j, k): min(directions, math.prod(j.shape), math.prod(k.inputs[0].shape))
-            if j in direct[k.inputs[0]]
+            if self._sources[k][j].direct
             else 1
             for ending in self._ending.values()
             for j, k in ending
         }
-        self._paths = paths
-        self._arriving = {node: [p for p in paths[node] if p[0] is not node] for node in nodes}
+        # The paths that run through each node's output, in the order of its batch's rows.
+        self._paths = {
+            node: [(j, k) for j in behind[node] for k in ahead[node] if (j, k) in self._widths]
+            for node in nodes
+        }
+        self._starting = {j: [p for p in self._paths[j] if p[0] is j] for j in self._sources}
+        self._arriving = {n: [p for p in self._paths[n] if p[0] is not n] for n in nodes}
         self._indices: dict[tuple[Node, int, torch.device], tuple[Tensor, bool]] = {}
 
     def _passed(self, node: Node) -> tuple[Node, ...]:
         """Return the inputs that linear paths cross the node from."""
         cuts = isinstance(node, Nonlinear) and not (self.transformed and node.elementwise)
         return () if cuts else node.inputs
+
+    def _behind(self) -> dict[Node, dict[Nonlinear, _Link]]:
+        """Return, for each node, the maps from which a linear path leads to its output."""
+        behind: dict[Node, dict[Nonlinear, _Link]] = {}
+        for node in self.nodes:
+            links = behind[node] = {}
+            linear, isometry = isinstance(node, Linear), getattr(node, "isometry", False)
+            for parent in self._passed(node):
+                for j, link in behind[parent].items():
+                    direct = (linear and link.direct) or (j in links and links[j].direct)
+                    links[j] = _Link(isometry and link.isometry, direct)
+            if isinstance(node, Nonlinear):
+                links[node] = _Link(isometry=True, direct=True)
+        return behind
+
+    def _ahead(self) -> dict[Node, dict[Nonlinear, None]]:
+        """Return, for each node, the ordered set of maps that a linear path from it leads to."""
+        ahead: dict[Node, dict[Nonlinear, None]] = {node: {} for node in self.nodes}
+        for node in reversed(self.nodes):
+            for parent in self._passed(node):
+                ahead[parent] |= ahead[node]
+            if isinstance(node, Nonlinear) and node.inputs:
+                ahead[node.inputs[0]][node] = None
+        return ahead
 
     def _sizes(self, paths: list[Path]) -> list[int]:
         return [self._widths[path] for path in paths]
@@ -127,7 +138,7 @@ class Products:
         constants: dict[Nonlinear, Tensor] = {}
         rests: dict[Nonlinear, Tensor] = {}
         for node, sources in self._sources.items():
-            terms = [rests[j] for j, keeps in sources.items() if keeps]
+            terms = [rests[j] for j, link in sources.items() if link.isometry]
             if node in images:
                 flat = images[node].reshape(len(images[node]), -1)
                 blocks = flat.split(self._sizes(self._ending[node]))

@@ -23,7 +23,7 @@ RULES: dict[str, Rule] = {}
 
 _SLOPES = dict.fromkeys(
     "relu relu6 tanh hardtanh softplus softsign log_sigmoid softshrink tanhshrink clamp clip "  # noqa: SIM905
-    "clamp_min clamp_max maximum minimum max min".split(),
+    "rrelu clamp_min clamp_max maximum minimum max min".split(),
     (0.0, 1.0),
 ) | {
     "sigmoid": (0.0, 0.25),
@@ -152,7 +152,7 @@ def _sum(call: Call, inputs: tuple[Node, ...]) -> Node:
     return Linear(inputs, shape, apply)
 
 
-@rule("mul rmul imul div truediv itruediv idiv")
+@rule("mul rmul imul multiply div truediv itruediv idiv divide true_divide")
 def _scaled(call: Call, inputs: tuple[Node, ...]) -> Node:
     source = _only(inputs)
     first, second = call.argument(0, "input"), call.argument(1, "other")
