@@ -23,18 +23,16 @@ def mlp(depth, classes):
     return nn.Sequential(*layers, nn.Linear(128, classes)), (128,)
 
 
-def lanczos_norm(stretch, point, steps=60):
+def lanczos_norm(stretch, point, steps=40):
     """Approach the norm of an affine function from below."""
-    pull = vjp(stretch, point)[1]
-    basis, images = [torch.randn_like(point)], []
-    for _ in range(steps):
+    output, pull = vjp(stretch, point)
+    basis, images = [pull(torch.randn_like(output))[0]], []
+    for _ in range(min(steps, output.numel())):
         basis[-1] = basis[-1] / basis[-1].norm()
         images.append(jvp(stretch, (point,), (basis[-1],))[1])
         fresh, known = pull(images[-1])[0], torch.cat(basis).flatten(1)
         for _ in range(2):
             fresh = fresh - ((known @ fresh.flatten()) @ known).view_as(fresh)
-        if fresh.norm() < 1e-5 * images[-1].square().sum():
-            break
         basis.append(fresh)
     return float(torch.linalg.matrix_norm(torch.cat(images).flatten(1), 2))
 

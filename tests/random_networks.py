@@ -31,11 +31,17 @@ def max_min(x):
 
 
 def activation(r, channels=1):
+    # Autograd rounds CELU's alpha to float32, so it gets one that float32 holds.
     return r.choice(
         [
             *(nn.ReLU(), nn.ReLU(inplace=True), nn.ReLU(), nn.ReLU6(), nn.Tanh(), nn.Sigmoid()),
             *(nn.LeakyReLU(r.uniform(-2, 2)), nn.PReLU(channels), nn.RReLU(), Function(torch.abs)),
-            *(nn.ELU(r.uniform(-2, 3)), nn.CELU(r.uniform(0.2, 3)), nn.SELU(), nn.SiLU()),
+            *(
+                nn.ELU(r.uniform(-2, 3)),
+                nn.CELU(round(r.uniform(0.2, 3) * 8) / 8),
+                nn.SELU(),
+                nn.SiLU(),
+            ),
             *(nn.GELU(), nn.GELU("tanh"), nn.Mish(), nn.Softplus(r.uniform(0.5, 3), 50)),
             *(nn.Softsign(), nn.LogSigmoid(), nn.Softshrink(0.3), nn.Tanhshrink(), nn.Hardswish()),
             *(nn.Hardsigmoid(), nn.Hardtanh(-0.3, 0.7), Function(lambda x: x.clamp(max=0.2))),

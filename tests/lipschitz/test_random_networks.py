@@ -1,9 +1,10 @@
 """No bound falls below an explicit Jacobian or a finite difference.
 
-MARGRAVE_ARCHITECTURES sets the number of architectures; each is tried with ten sets of weights.
+MARGRAVE_ARCHITECTURES sets the number of architectures, and MARGRAVE_DRAWS the sets of weights each.
 """
 
 import os
+from itertools import cycle, islice
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from margrave.lipschitz.analysis import Analysis
 
 # The oracles round too.
 ORACLE_ERROR = 1e-9
+DRAWS = int(os.environ.get("MARGRAVE_DRAWS", "10"))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -24,7 +26,7 @@ def test_no_slope_is_above_the_bound(seed):
     model, shape = random_network(seed)
     # The program shares the model's tensors, so one trace serves every draw.
     program = trace(model, torch.zeros(2, *shape, dtype=torch.float64), any_batch=False)
-    for draw, kind in enumerate(WEIGHTS * 2):
+    for draw, kind in enumerate(islice(cycle(WEIGHTS), DRAWS)):
         draw_weights(model, kind, 10 * seed + draw)
         graph = translate(program, shape, torch.float64)
         analysis = Analysis(graph)

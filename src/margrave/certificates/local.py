@@ -66,13 +66,12 @@ class LocalProver:
         entries = max(sum(node.size for node in prover.graph.nodes), prover.classes**2 // 4)
         self.batch_size = min(ROUND // 2, max(1, ENTRIES_AT_ONCE // entries))
 
-    def run(self, broken: Tensor) -> Certificate:
+    def run(self, skipped: Tensor) -> Certificate:
         certificate, threat = self.certificate, self.prover.threat
-        # A radius of 0 stands for a tie, or for a logit or bound that is not finite.
-        hopeful = (certificate.predictions == certificate.labels) & (certificate.radii > 0)
+        hopeful = (certificate.predictions == certificate.labels) & ~skipped
         near = certificate.radii >= NEAR[threat.norm] * threat.radius
         for stage in STAGES[certificate.effort]:
-            wanted = hopeful & ~broken & self.open_classes.any(1) & (near | (stage.operations > 0))
+            wanted = hopeful & self.open_classes.any(1) & (near | (stage.operations > 0))
             order = certificate.radii.argsort(descending=True, stable=True)
             if stage.closest:
                 wanted &= (self.losses <= stage.closest) & (threat.norm == "l2")

@@ -78,14 +78,17 @@ def certify_unrefuted(
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         prover = Prover(model, split.input_shape, threat, effort, level)
         split.check_labels(prover.classes)
-        certificate = _globally(prover, split, effort, labelled)
+        certificate, finite = _globally(prover, split, effort, labelled)
         if effort == "quick" or not threat.radius:
             return certificate
         broken = refute(certificate) if refute else quickly_broken(prover, split, certificate)
-        return LocalProver(prover, split, certificate).run(broken.cpu())
+        return LocalProver(prover, split, certificate).run(broken.cpu() | ~finite)
 
 
-def _globally(prover: Prover, split: Split, effort: str, labelled: bool) -> Certificate:
+def _globally(
+    prover: Prover, split: Split, effort: str, labelled: bool
+) -> tuple[Certificate, Tensor]:
+    """Return the global certificate, and which examples have finite logits."""
     constants, threat, size = prover.constants, prover.threat, prover.batch_size
     # Whole batches are shared out, so that rounding does not depend on the number of processes.
     starts = range(0, len(split), size)
@@ -95,17 +98,21 @@ def _globally(prover: Prover, split: Split, effort: str, labelled: bool) -> Cert
         for start in starts:
             margins = prover.margins(split.batch(slice(start, start + size))[0])
             each = prover.radii(margins, constants)
-            results.append((margins.predictions, each.amin(1), each <= threat.radius))
+            results.append(
+                (margins.predictions, each.amin(1), each <= threat.radius, margins.finite)
+            )
             advance(1)
     results = [batch for part in collectives.gather(results) for batch in part]
-    predictions, radii, open_classes = (torch.cat(column) for column in zip(*results, strict=True))
+    predictions, radii, open_classes, finite = (
+        torch.cat(column) for column in zip(*results, strict=True)
+    )
     labels = split.labels.cpu() if labelled else predictions
     wrong = predictions != labels
     open_classes = (open_classes | wrong[:, None]).scatter(1, labels[:, None], False)
     proved = ~wrong & (radii > threat.radius)
     bound = bound_of(prover.analysis)
     vacuous = threat.radius > 0 and float(radii.max()) <= threat.radius / 10
-    return Certificate(
+    certificate = Certificate(
         threat=threat,
         labels=labels,
         predictions=predictions,
@@ -120,6 +127,7 @@ def _globally(prover: Prover, split: Split, effort: str, labelled: bool) -> Cert
         vacuous=vacuous,
         warnings=(_vacuous(prover, bound, float(radii.max()), effort),) if vacuous else (),
     )
+    return certificate, finite
 
 
 def _vacuous(prover: Prover, bound: Bound, best: float, effort: str) -> str:

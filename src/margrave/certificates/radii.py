@@ -21,10 +21,14 @@ ENTRIES_AT_ONCE = 2**21
 
 @dataclass(frozen=True)
 class Margins:
-    """Lower bounds of z_prediction - z_j for a batch, and the norms of its nodes' values."""
+    """Lower bounds of z_prediction - z_j for a batch, and the norms of its nodes' values.
+
+    ``finite`` marks the examples for which the model's own logits are finite.
+    """
 
     predictions: Tensor
     lower: Tensor
+    finite: Tensor
     sizes: list[Tensor]
 
 
@@ -81,8 +85,9 @@ class Prover:
         error = self._errors(sizes, torch.float64)[-1]
         gaps = logits.gather(1, predictions[:, None]) - logits
         lower = gaps - 4 * UNIT * gaps.abs() - 1.5 * error[:, None]
-        usable = theirs.isfinite().all(1, keepdim=True) & lower.isfinite()
-        return Margins(predictions, torch.where(usable, lower, -math.inf), sizes)
+        finite = theirs.isfinite().all(1)
+        lower = torch.where(finite[:, None] & lower.isfinite(), lower, -math.inf)
+        return Margins(predictions, lower, finite, sizes)
 
     def radii(self, margins: Margins, constants: Tensor) -> Tensor:
         """Return ``(batch, classes)`` radii within which each class loses to the prediction."""

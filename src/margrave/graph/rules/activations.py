@@ -112,9 +112,13 @@ def _limited(graph: Builder, signal: Signal, limit: Any, *, above: bool) -> Sign
 def clamp(call: Call) -> Signal:
     signal = call.signal
     low, high = (call.get(key, call.get(f"{key}_val")) for key in ("min", "max"))
-    if isinstance(low, int | float) and isinstance(high, int | float) and 0 < high - low < math.inf:
-        options = (("min_val", float(low)), ("max_val", float(high)))
-        curve = Curve("hardtanh", (0.0, 1.0), 0.0, (float(low), float(high)), options)
+    ends = {"min": low, "max": high}
+    fixed = {
+        k: float(v) for k, v in ends.items() if isinstance(v, int | float) and math.isfinite(v)
+    }
+    # A single limit of 0 is a ReLU, which has better local bounds.
+    if any(fixed.values()) and len(fixed) == sum(each is not None for each in ends.values()):
+        curve = Curve("clamp", (0.0, 1.0), 0.0, tuple(fixed.values()), tuple(fixed.items()))
         return call.graph.each_entry(signal, curve)
     return _limited(call.graph, _limited(call.graph, signal, low, above=False), high, above=True)
 
