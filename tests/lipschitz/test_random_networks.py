@@ -1,6 +1,6 @@
 """No bound falls below an explicit Jacobian or a finite difference.
 
-MARGRAVE_ARCHITECTURES sets the number of architectures, and MARGRAVE_DRAWS the sets of weights each.
+MARGRAVE_ARCHITECTURES counts the architectures, and MARGRAVE_DRAWS the sets of weights for each.
 """
 
 import os

@@ -36,14 +36,14 @@ def _into_earlier(first: Affine, second: Affine) -> Affine | None:
         merged = first.map.scaled(factor, inputs=False)
     else:
         merged = first.map if factor == 1 else None
-    return merged and replace(_composed(first, second), map=merged)
+    return replace(_composed(first, second), map=merged) if merged else None
 
 
 def _into_later(first: Affine, second: Affine) -> Affine | None:
     if not isinstance(first.map, Scale) or not first.map.factor.ndim:
         return None
     merged = second.map.scaled(first.map.factor, inputs=True)
-    return merged and replace(_composed(first, second), map=merged)
+    return replace(_composed(first, second), map=merged) if merged else None
 
 
 def _composed(first: Affine, second: Affine) -> Affine:

@@ -107,7 +107,7 @@ class _Translation:
             return tree_map_only(Tensor, self._stand_in, node.meta.get("val"))
 
     def _operation(self, node: fx.Node) -> Any:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args, kwargs = self._given(node.args, node.kwargs)
         name, target = name_of(node), node.target
         assert callable(target)
         if target is operator.getitem:
@@ -138,6 +138,9 @@ class _Translation:
             self._check_type(call.dtype)
         return result
 
+    def _given(self, args: Any, kwargs: Any) -> Any:
+        return fx.node.map_arg((args, kwargs), self.values.__getitem__)
+
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Call:
         schema = getattr(node.target, "_schema", None)
         arguments = {}
@@ -164,8 +167,7 @@ class _Translation:
         if idiom.curve:
             return self.builder.each_entry(source, idiom.curve)
         assert idiom.average
-        rest = (idiom.average.args[1:], idiom.average.kwargs)
-        args, kwargs = fx.node.map_arg(rest, self.values.__getitem__)
+        args, kwargs = self._given(idiom.average.args[1:], idiom.average.kwargs)
         call = self._call(idiom.average, (source, *args), kwargs)
         if idiom.power > 1:
             return norm_pool(call, idiom.power, idiom.factor)

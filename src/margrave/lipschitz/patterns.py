@@ -33,7 +33,8 @@ def _gradient_steps(graph: Graph, gains: list[Gain]) -> Iterator[Shortcut]:
     nodes = graph.nodes
     for index, node in enumerate(nodes):
         for start, branch in (node.inputs, node.inputs[::-1]) if isinstance(node.op, Add) else ():
-            factor, drift, path = 1.0, 16, []
+            factor, drift = 1.0, 16
+            path: list[int] = []
             while branch > start and len(nodes[branch].inputs) == 1:
                 op = nodes[branch].op
                 drift += op.drift + 1 if isinstance(op, Affine) else 0

@@ -39,8 +39,9 @@ class Bend:
             return Kinks(op, centre, low, high)
         if isinstance(op, Curve):
             return Curves(op, centre, low, high)
-        kind = Maxima if isinstance(op, Pool) and op.power is None else Bend
-        return kind(op, centre, low, high)
+        if isinstance(op, Pool) and op.power is None:
+            return Maxima(op, centre, low, high)
+        return Bend(op, centre, low, high)
 
     def turned(self, vectors: Tensor) -> Tensor:
         """Change between the operator's coordinates and its neurons', either way."""

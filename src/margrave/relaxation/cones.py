@@ -141,7 +141,8 @@ class Cutter:
 
     def _cut(self, needs: dict[int, Tensor]) -> Cone:
         nodes: list[Node] = []
-        origins, entries, homes = [], [], {}
+        homes: dict[int, int] = {}
+        origins, entries = [], []
 
         def add(op: Operator, inputs: list[int], origin: int, kept: Tensor) -> int:
             nodes.append(Node(op, tuple(inputs), len(kept), ""))

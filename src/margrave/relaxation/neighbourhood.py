@@ -45,7 +45,8 @@ class Neighbourhood:
 
         def picked(record: Record) -> Record:
             given = {field.name: getattr(record, field.name) for field in fields(record)}
-            return replace(record, **{k: pick(v) for k, v in given.items() if torch.is_tensor(v)})
+            rows: dict[str, Any] = {k: pick(v) for k, v in given.items() if torch.is_tensor(v)}
+            return replace(record, **rows)
 
         return replace(
             self,
