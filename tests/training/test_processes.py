@@ -41,7 +41,7 @@ def two_nodes(*command):
 def test_two_ranks_train_and_judge_as_one_process_does(tmp_path):
     nodes = two_nodes(TESTS / "ranks.py", tmp_path / "two")
     run_everything(tmp_path / "one")
-    assert [node.wait(600) for node in nodes] == [0, 0]
+    assert [node.wait(300) for node in nodes] == [0, 0]
     for method in METHODS:
         alone, *ranks = (
             load_file(tmp_path / run / f"{method}-{rank}.safetensors")
@@ -55,18 +55,17 @@ def test_two_ranks_train_and_judge_as_one_process_does(tmp_path):
 
 def test_a_run_resumes_after_one_rank_is_killed(tmp_path):
     recipe, out = tmp_path / "recipe.toml", tmp_path / "run"
-    recipe.write_text(tomli_w.dumps(small_recipe("crm", train__epochs=20).values()))
+    recipe.write_text(tomli_w.dumps(small_recipe("crm", train__epochs=10).values()))
     command = ["-m", "margrave", "run", recipe, "--out", out, "--json", "--resume"]
-    nodes = two_nodes(*command)
+    launcher = subprocess.Popen([*TORCHRUN, "--nproc-per-node=2", *command], env=ON_CPU)
     while not (out / "checkpoint.pt").exists():
-        assert nodes[0].poll() is None
+        assert launcher.poll() is None
         time.sleep(0.01)
-    launcher = nodes[1].pid
-    rank = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()[0]
+    rank = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()[-1]
     os.kill(int(rank), signal.SIGKILL)
-    assert all(node.wait(600) for node in nodes)
+    assert launcher.wait(300) != 0
     assert not (out / "model.safetensors").exists()
 
-    main, other = (node.communicate(timeout=600)[0] for node in two_nodes(*command))
+    main, other = (node.communicate(timeout=300)[0] for node in two_nodes(*command))
     assert (json.loads(main)["examples"], other) == (21, b"")
-    assert len((out / "metrics.jsonl").read_text().splitlines()) == 20
+    assert len((out / "metrics.jsonl").read_text().splitlines()) == 10

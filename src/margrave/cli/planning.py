@@ -14,6 +14,7 @@ from margrave.core.schema import Strict, validated
 from margrave.core.threat import Norm, Threat
 from margrave.data.split import Data
 from margrave.recipes.building import build_data
+from margrave.recipes.choosing import choose_recipe
 from margrave.recipes.reading import checked_recipe, overridden, parse_override, recipe_values
 from margrave.recipes.schema import CertifyTable, JudgementTable, Radius, Recipe
 from margrave.runs.folder import RunFolder, default_folder
@@ -45,8 +46,6 @@ def plan_training(name: str | None, overrides: Mapping[str, Any]) -> tuple[str, 
     if name or "data.source" not in overrides:
         recipe = checked_recipe(recipe_values(name or "digits"), overrides)
         return Path(name or "digits").stem, recipe, build_data(recipe)
-    from margrave.recipes.choosing import choose_recipe
-
     of_data = {key: value for key, value in overrides.items() if key.startswith("data.")}
     data = build_data(checked_recipe(recipe_values("digits"), of_data))
     values, reason = choose_recipe(data)

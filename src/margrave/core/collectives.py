@@ -55,18 +55,18 @@ def gather(value: Value) -> list[Value]:
 
 def on_main(work: Callable[[], Value]) -> Value:
     """Do ``work`` in the main process alone, and give every process its result or its error."""
-    if world_size() == 1:
-        return work()
-    outcome: list[object] = [None]
-    if is_main():
-        try:
-            outcome[0] = work()
-        except MargraveError as error:
-            outcome[0] = error
-    dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], MargraveError):
-        raise outcome[0]
-    return cast(Value, outcome[0])
+    outcome: object
+    try:
+        outcome = work() if is_main() else None
+    except MargraveError as error:
+        if world_size() == 1:
+            raise
+        outcome = error
+    # Not a broadcast: with gloo, a sender can wait on and on for a process that has died.
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, MargraveError):
+        raise outcome
+    return cast(Value, outcome)
 
 
 def total(tensor: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def read_json(path: Path, *, version: int) -> dict[str, Any]:
 
 def check_version(found: object, newest: int, source: object) -> None:
     if not isinstance(found, int) or found < 1:
-        raise InputError(f"{source} has no format version, so margrave did not write it.")
+        raise InputError(f"{source} needs a whole number as its format version, not {found!r}.")
     if found > newest:
         raise InputError(
             f"{source} has format version {found}, but this margrave reads up to {newest}. "

@@ -18,7 +18,14 @@ from margrave.core.fourier import Window, reflect
 from margrave.core.judging import full_precision
 from margrave.layers.autodiff import is_plain_backward
 from margrave.layers.orthogonalizers import orthonormal_rows, ridge, widened
-from margrave.layers.spectra import Transform, half_spectrum, symbols, tap_phases, transform_for
+from margrave.layers.spectra import (
+    FastTransform,
+    Transform,
+    half_spectrum,
+    symbols,
+    tap_phases,
+    transform_for,
+)
 
 LARGEST_DIRECT_FACTOR = 32
 
@@ -89,7 +96,7 @@ class Reflector:
     """
 
     window: Window
-    transform: Transform
+    transform: Transform | FastTransform
     basis: Tensor
     whitener: Tensor
     orthonormal: bool

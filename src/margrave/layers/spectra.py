@@ -12,6 +12,8 @@ from margrave.core.fourier import Window
 
 # Up to this many pixels, one product over both axes beats two thin ones.
 MOST_PIXELS_FOR_ONE_PRODUCT = 64
+# Measured on a CPU: products win at a side of 128, tie at 224, and lose far at 512.
+LONGEST_SIDE_FOR_PRODUCTS = 224
 BYTES_IN_A_BAND = 2**21
 FEWEST_IN_A_BAND = 10
 
@@ -70,10 +72,33 @@ class Transform:
         into.view(self.first.shape[1], -1).addmm_(self.first.T, rows, alpha=2)
 
 
+@dataclass(frozen=True, eq=False)
+class FastTransform:
+    """The same filter by the FFT. The image's place in the grid makes no difference to it."""
+
+    frequencies: Tensor
+    grid: tuple[int, int]
+
+    def filter(self, pixels: Tensor, change: Callable[[slice, Tensor], None], into: Tensor) -> None:
+        half = torch.fft.rfftn(pixels, self.grid, (1, 0), "ortho")
+        spectra = torch.cat([half.real, half.imag], 2).contiguous()
+        stand_for_two = spectra[1 : (self.grid[1] + 1) // 2].mul_(math.sqrt(2))
+        change(slice(None), spectra.flatten(0, 1))
+        # Not in place, because the backward pass may keep the changed spectra.
+        half = torch.complex(*spectra.chunk(2, 2))
+        half[1 : 1 + len(stand_for_two)] /= math.sqrt(2)
+        filtered = torch.fft.irfftn(half, self.grid, (1, 0), "ortho")
+        into.add_(filtered[: len(into), : into.shape[1]], alpha=2)
+
+
 @lru_cache(maxsize=128)
-def transform_for(window: Window, dtype: torch.dtype, device: torch.device) -> Transform:
+def transform_for(
+    window: Window, dtype: torch.dtype, device: torch.device
+) -> Transform | FastTransform:
     frequencies = half_spectrum(window.grid)
     height, width = window.size
+    if max(height, width) > LONGEST_SIDE_FOR_PRODUCTS:
+        return FastTransform(frequencies, window.grid)
     if height * width > MOST_PIXELS_FOR_ONE_PRODUCT:
         return Transform(frequencies, *window.matrices(torch.empty(0, dtype=dtype, device=device)))
     impulses = torch.eye(height * width, dtype=torch.float64).view(1, -1, width, height).mT

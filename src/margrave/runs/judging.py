@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from margrave.auditing.cascade import audit
+from margrave.auditing.intervals import confidence_interval
 from margrave.auditing.record import Audit
 from margrave.certificates.prove import certify
 from margrave.certificates.record import Certificate
@@ -99,6 +100,9 @@ class Judge:
         entry = self._entry("certificate", effort, record["examples"])
         figures = ("clean_accuracy", "certified_accuracy", "global_certified_accuracy")
         entry |= {name: record[name] for name in (*figures, "bound", "level", "hash", "warnings")}
+        entry["intervals"] = {
+            name: confidence_interval(record[name], record["examples"]) for name in figures
+        }
         on_main(lambda: Results(self.folder).store(entry, record))
         return entry
 

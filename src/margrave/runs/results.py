@@ -75,6 +75,7 @@ def summary(
     merged |= {**(audit or {}), **(certificate or {})}
     if audit:
         merged |= {"audited_examples": audit["examples"], "audit_effort": audit["effort"]}
-    warnings = [line for entry in (certificate, audit) if entry for line in entry["warnings"]]
-    merged["warnings"] = list(dict.fromkeys(warnings))
+    given = [entry for entry in (audit, certificate) if entry]
+    merged["warnings"] = list(dict.fromkeys(line for each in given for line in each["warnings"]))
+    merged["intervals"] = {name: ends for each in given for name, ends in each["intervals"].items()}
     return {key: value for key, value in merged.items() if key not in ("kind", "case")}
