@@ -176,7 +176,7 @@ def _of_plain_pgd(campaign: Campaign, traits: Traits, certified: torch.Tensor) -
     gap = (
         missed / max(len(stage.examples), 1) * float((campaign.correct & ~certified).float().mean())
     )
-    level = traits.margin_spread < 0.4
+    level = traits.margin_spread < 0.3
     finding = (
         f"Margins {'hardly vary' if level else 'vary'}, and 20 steps of plain PGD overstate the "
         f"accuracy by about {100 * gap:.0f} points."
