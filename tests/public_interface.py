@@ -1,4 +1,4 @@
-"""List everything that is promised to users, a line each. Run it to add new lines to the snapshot."""
+"""List all that is promised to users, a line each. Run it to add new lines to the snapshot."""
 
 import dataclasses
 import inspect

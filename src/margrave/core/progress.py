@@ -30,7 +30,7 @@ def progress(description: str, total: float, done: float = 0) -> Iterator[Callab
     with Progress(
         *columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False
     ) as bar:
-        task = bar.add_task(description, total=total, completed=done)
+        task = bar.add_task(description, total=total, completed=int(done))
         yield lambda amount: bar.advance(task, amount)
 
 

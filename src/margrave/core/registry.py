@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from types import GenericAlias
 from typing import Any, Generic, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -65,8 +66,8 @@ def checked_options(
             raise unknown(f"key for {owner}:", key, keys)
         try:
             # The tuple lets one config serve dataclasses too, which refuse one of their own.
-            adapter = TypeAdapter(tuple[keys[key].annotation], config=config)  # type: ignore[misc,valid-type]
-            (checked[key],) = adapter.validate_python((value,))
+            kind: Any = GenericAlias(tuple, keys[key].annotation)
+            (checked[key],) = TypeAdapter(kind, config=config).validate_python((value,))
         except ValidationError as error:
             reason = error.errors()[0]["msg"]
             raise InputError(f"Bad value {value!r} for {key} of {owner}: {reason}.") from None

@@ -126,7 +126,7 @@ class BROConv2d(Convolution):
         reflector = self.derived(
             window, lambda free: Reflector.prepare(free, window, dtype, orthonormal=orthonormal)
         )
-        kernel, bias = cached((self, "free"), lambda: (self.free_weight(), self.bias))
-        bias = None if bias is None else resized(bias, len(kernel), -1).to(working_type)
+        kernel, own_bias = cached((self, "free"), lambda: (self.free_weight(), self.bias))
+        bias = None if own_bias is None else resized(own_bias, len(kernel), -1).to(working_type)
         with full_precision(images.device):
             return Reflect.apply(images.to(working_type), kernel, bias, reflector).to(dtype)

@@ -138,7 +138,7 @@ def lipconvnet(
     for stage in range(5):
         stage_width = width * 2**stage
         for _ in range(depth // 5 - 1):
-            ranked = (
+            ranked: dict[str, Any] = (
                 {"rank_ratio": rank_ratio} if layer == "bro" and channels == stage_width else {}
             )
             body += [layers.conv2d(layer, channels, stage_width, **ranked), layers.MaxMin()]

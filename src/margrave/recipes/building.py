@@ -57,7 +57,8 @@ def build_objective(
             options["teacher"] = load_run(str(options["teacher"]))
         terms[label] = TERMS.build(name, **options)
     table = recipe.objective
-    adversary = table.adversary and ATTACKS.build(table.adversary.name, **table.adversary.options)
+    named = table.adversary
+    adversary = ATTACKS.build(named.name, **named.options) if named else None
     if not terms and adversary:
         terms["fit"] = TERMS.build("fit", on="adversarial")
     if not terms:

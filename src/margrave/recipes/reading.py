@@ -103,7 +103,7 @@ def overridden(values: Mapping[str, Any], overrides: Overrides) -> dict[str, Any
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         nested = isinstance(value, Mapping) and value
         flat |= flattened(value, f"{prefix}{key}.") if nested else {prefix + key: value}

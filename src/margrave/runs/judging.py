@@ -66,7 +66,7 @@ class Judge:
             results.store(entry, record)
 
         on_main(store)
-        proved = found.certificate and self._store_certificate(found.certificate, effort)
+        proved = self._store_certificate(found.certificate, effort) if found.certificate else None
         if is_main():
             self._analyse(examples, found)
         return proved, entry

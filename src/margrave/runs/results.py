@@ -50,7 +50,7 @@ class Results:
         return read_json(self.path(entry), version=VERSION)
 
     def store(self, entry: dict[str, Any], record: Mapping[str, Any]) -> None:
-        """Keep ``record``. The top of results.json repeats the best figures of the run's own case."""
+        """Keep ``record``. results.json begins with the best figures of the run's own case."""
         write_json(self.path(entry), record)
         others = [old for old in self.index() if self.path(old) != self.path(entry)]
         path = self.folder.path / "results.json"

@@ -37,7 +37,7 @@ class Subject:
     reopen: Callable[[tuple[int, ...]], nn.Module] | None = None
 
     def model_for(self, shape: tuple[int, ...]) -> nn.Module:
-        """Return the model, adapted to ``shape`` if its file has another layout or no fixed size."""
+        """Return the model, fitted to ``shape`` if its file has another layout or an open size."""
         return self.reopen(shape) if self.reopen and shape != self.input_shape else self.model
 
     def data(self, source: str | None, options: Mapping[str, Any]) -> Data:
@@ -66,7 +66,7 @@ class Subject:
         return {"size": list(self.input_shape or ())} if wanted else {}
 
     def threat(self, norm: str | None, radius: float | None, data: Data | None = None) -> Threat:
-        """Return the model's own threat with the given changes, or a new one that suits ``data``."""
+        """Return the model's own threat with the given changes, or a new one for ``data``."""
         own = self.own_threat
         if radius is None:
             if own is None or norm not in (None, own.norm):
@@ -79,7 +79,9 @@ class Subject:
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for tensor in (*self.model.parameters(), *self.model.buffers()):
-            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(
+                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            )
         return digest.hexdigest()
 
 
@@ -97,7 +99,12 @@ def open_subject(
         foreign = opened()
         about = foreign.about
         subject = Subject(
-            name, foreign.model.to(where), about.input_shape, about.classes, about.threat, about.features
+            name,
+            foreign.model.to(where),
+            about.input_shape,
+            about.classes,
+            about.threat,
+            about.features,
         )
         if not folder.path.is_file():
             return subject

@@ -75,7 +75,7 @@ def train(
     objective = objective or default_objective(model, threat)
     optimizer = optimizer or _default_optimizer(model)
     trainer = _trainer(model, data, threat, objective, optimizer, checked, augmentation, None)
-    recipe = {"version": schema.VERSION} | building.describe(
+    recipe: dict[str, Any] = {"version": schema.VERSION} | building.describe(
         model, data, threat, objective, optimizer
     )
     recipe["data"]["augment"] = augmentation.model_dump()
@@ -134,8 +134,16 @@ def _trainer(
     if settings.tensorboard:
         require("tensorboard", "tensorboard")
     real = Source(data.train.subset(slice(settings.limit)), augmentation)
-    sources = {"real": real, "generated": generated, "validation": data.validation}
-    return Trainer(model, objective, optimizer, threat, settings, **sources)  # type: ignore[arg-type]
+    return Trainer(
+        model,
+        objective,
+        optimizer,
+        threat,
+        settings,
+        real=real,
+        generated=generated,
+        validation=data.validation,
+    )
 
 
 def _fit(

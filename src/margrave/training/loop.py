@@ -60,7 +60,7 @@ class Trainer:
         inputs, labels = real.split.batch(slice(2))
         inputs = to_model(inputs, model)
         classes = count_classes(model, inputs)
-        for split in filter(None, (real.split, generated and generated.split, validation)):
+        for split in filter(None, (real.split, generated.split if generated else None, validation)):
             split.check_labels(classes)
             if split.stored.is_floating_point():
                 for chunk, _ in split.batches(4096):

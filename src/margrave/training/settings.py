@@ -34,7 +34,7 @@ class Settings(Strict):
     decay_from: Fraction = 0.0
     final_lr: Fraction = 1e-3
     clip_norm: PositiveFloat | None = None
-    radius_schedule: Points = [(0.0, 1.0)]
+    radius_schedule: Points = Field(default=[(0.0, 1.0)])
 
     select: Literal["auto", "last", "clean", "estimated", "attacked"] = "auto"
     attacked_examples: PositiveInt = 500
@@ -62,4 +62,5 @@ class Settings(Strict):
 
     def radius_factor(self, fraction: float) -> float:
         """Return the training radius as a share of the threat's: linear between the points."""
-        return float(np.interp(fraction, *zip(*self.radius_schedule, strict=True)))
+        fractions, factors = zip(*self.radius_schedule, strict=True)
+        return float(np.interp(fraction, fractions, factors))
