@@ -21,8 +21,8 @@ from margrave.lipschitz.products import Budget, measured_products
 Method = Literal["naive", "liplt", "eclipse", "least"]
 Granularity = Literal["pairwise", "shortcut", "per_class", "global"]
 
-USUAL_BUDGET = Budget(side=3200, operations=1e12)
-COMPLETE_BUDGET = Budget(side=4096, operations=1.5e12)
+USUAL_BUDGET = Budget(side=3200, operations=1.6e12)
+COMPLETE_BUDGET = Budget(side=4096, operations=5e12)
 
 
 class Analysis:

@@ -14,7 +14,7 @@ from margrave.graph.operators import Affine, Nonlinear
 from margrave.lipschitz.linearised import Linearised, Rows
 from margrave.lipschitz.liplt import Reach, anchors
 
-MOST_ENTRIES = 10**8
+MOST_ENTRIES = 11 * 10**7
 SMALL_SIDE = 1024
 
 
@@ -96,7 +96,7 @@ def _jobs(network: Linearised, reach: Reach, budget: Budget) -> list[_Job]:
         for source, known in reach[target].items():
             home, far = sorted((target, source), key=lambda index: nodes[index].size)
             side, widest = nodes[home].size, max(n.size for n in nodes[source : target + 1])
-            if side > budget.side or side * widest > MOST_ENTRIES * budget.operations / 1e12:
+            if side > budget.side or side * widest > MOST_ENTRIES:
                 continue
             travel = side * (elapsed[target] - elapsed[source])
             job = _Job(home, far, travel, 1.25 * side**2 * nodes[far].size + 2.0 * side**3 + 2e7)
