@@ -20,7 +20,7 @@ from margrave.layers.spectra import half_spectrum, symbols
 
 
 class FourierConvolution(Convolution):
-    """Pads with zeros, applies the constrained symbol of the kernel at each frequency, and crops."""
+    """Pads with zeros, applies the kernel's constrained symbol at each frequency, and crops."""
 
     def convolve(self, images: Tensor) -> Tensor:
         window = fourier.centred(images, self.padding)
