@@ -8,11 +8,12 @@ import margrave as mg
 
 # Changes to mnist-at, by the shape of the data's images.
 SHORT_RUNS = {
-    (1, 28, 28): {"train.limit": 16_000, "train.epochs": 1, "optimizer.lr": 0.004},
+    (1, 28, 28): {"train.limit": 8_000, "train.epochs": 1, "optimizer.lr": 0.004},
     (3, 32, 32): {
-        "train.limit": 16_000,
+        "train.limit": 8_000,
         "train.epochs": 1,
         "train.radius_schedule": [[0.0, 1.0]],
+        "optimizer.lr": 0.0005,
         "threat.radius": "8/255",
         "model.mean": 0.5,
         "model.std": 0.25,
@@ -23,7 +24,7 @@ SHORT_RUNS = {
 def main():
     parser = parser_for(__doc__, limit=200)
     parser.add_argument("--taus", type=int, nargs="+", default=[0, 1, 3])
-    parser.add_argument("--effort", default="default", help="of the audits")
+    parser.add_argument("--effort", default="quick", help="of the audits")
     parser.add_argument("--epochs", type=int, help="train this long on all the data instead")
     options = parser.parse_args()
     variants = Variants("mnist-at", options)
