@@ -86,13 +86,14 @@ def measure(names, shape, repeats, device):
     }
 
 
-def print_table(results, names):
-    print(f"| Channels, side, batch | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
-    for shape, row in results.items():
-        plain = row["plain"][0]
-        cells = [f"{row[name][0] / plain:.2f}×, {row[name][1]:.0f} MB" for name in names[1:]]
-        first = f"{1000 * plain:.0f} ms, {row['plain'][1]:.0f} MB"
-        print(f"| {str(shape)[1:-1]} | {first} | {' | '.join(cells)} |")
+def print_row(shape, row):
+    (plain, megabytes), *others = row.values()
+    cells = [f"{seconds / plain:.2f}×, {memory:.0f} MB" for seconds, memory in others]
+    first = f"{1000 * plain:.0f} ms, {megabytes:.0f} MB"
+    print(f"| {str(shape)[1:-1]} | {first} | {' | '.join(cells)} |", flush=True)
+
+
+def print_means(results, names):
     means = [
         statistics.geometric_mean(row[name][0] / row["plain"][0] for row in results.values())
         for name in names
@@ -130,8 +131,12 @@ def main():
     chosen = given.only or (FAMILIES if given.families else ["bro", "direct", "orthogonium"])
     names = ["plain", *chosen]
     shapes = dict.fromkeys(BY_WIDTH + BY_SIDE if given.families else PEER_SHAPES)
-    results = {shape: measure(names, shape, given.repeats, given.device) for shape in shapes}
-    print_table(results, names)
+    print(f"| Channels, side, batch | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
+    results = {}
+    for shape in shapes:
+        results[shape] = measure(names, shape, given.repeats, given.device)
+        print_row(shape, results[shape])
+    print_means(results, names)
     if given.families and given.plot:
         plot(results, names, given.plot)
 
