@@ -16,7 +16,7 @@ from margrave.layers.base import (
     Dense,
     pad_to_multiple,
 )
-from margrave.layers.spectra import half_spectrum, symbols
+from margrave.layers.spectra import Symbol, half_spectrum
 
 
 class FourierConvolution(Convolution):
@@ -30,7 +30,7 @@ class FourierConvolution(Convolution):
         return self.biased(fourier.multiply(images, matrices, window))
 
     def _matrices(self, free: Tensor, window: fourier.Window) -> Tensor:
-        matrices = self.constrain(symbols(free, half_spectrum(window.grid))).mT
+        matrices = self.constrain(Symbol.of(free, half_spectrum(window.grid))[:]).mT
         pairs = torch.view_as_real(matrices.resolve_conj())
         return pairs.to(self.weight.dtype).contiguous()
 

@@ -17,89 +17,40 @@ from torch import Tensor
 from margrave.core.fourier import Window, reflect
 from margrave.core.judging import full_precision
 from margrave.layers.autodiff import is_plain_backward
-from margrave.layers.orthogonalizers import orthonormal_rows, ridge, widened
+from margrave.layers.orthogonalizers import orthonormal_rows, widened
 from margrave.layers.spectra import (
     FastTransform,
+    Symbol,
     Transform,
+    bands,
     half_spectrum,
-    symbols,
-    tap_phases,
     transform_for,
 )
-
-LARGEST_DIRECT_FACTOR = 32
+from margrave.layers.whitening import kernel_ridge, whiteners
 
 Watcher = Callable[[slice, Tensor, Tensor], None]
 
 
-def kernel_ridge(kernel: Tensor) -> Tensor:
-    # One ridge from the whole kernel: a ridge per frequency would sink below the rounding
-    # error of G wherever the symbol nearly vanishes.
-    return ridge(kernel.detach().square().sum() / kernel.shape[1])
-
-
 def orthonormal_basis(kernel: Tensor, window: Window, weight_type: torch.dtype) -> Tensor:
     """Return the Q of ``core.fourier.reflect`` by operators that differentiate to any order."""
-    columns = symbols(widened(kernel), half_spectrum(window.grid))
+    columns = Symbol.of(widened(kernel), half_spectrum(window.grid))[:]
     basis = orthonormal_rows(columns.mT, kernel_ridge(widened(kernel))).mT
     return torch.view_as_real(basis).to(weight_type, memory_format=torch.contiguous_format)
-
-
-def gram_matrices(kernel: Tensor, frequencies: Tensor) -> Tensor:
-    """Return W*W at every frequency from the kernel's autocorrelation, which has few taps."""
-    rank, size = kernel.shape[1:3]
-    taps = kernel.flatten(2).permute(2, 0, 1).contiguous()
-    span = 2 * size - 1
-    places = torch.tensor([span * (tap // size) + tap % size for tap in range(size**2)])
-    places = places.to(kernel.device)
-    # The shift -τ has the transpose of τ's matrix, so half of the shifts suffice.
-    shifts = kernel.new_zeros(span**2 // 2 + 1, rank, rank)
-    for tap in range(size**2):
-        later = taps[tap:]
-        products = torch.bmm(taps[tap].T.expand(len(later), -1, -1), later)
-        shifts.index_add_(0, places[tap:] - places[tap], products)
-    shifts[0] /= 2
-    phases = tap_phases(frequencies, span, kernel)[:, span**2 // 2 :]
-    real = phases.real @ (shifts + shifts.mT).flatten(1)
-    imaginary = phases.imag @ (shifts - shifts.mT).flatten(1)
-    return torch.complex(real, imaginary).view(-1, rank, rank)
-
-
-def _invert_factor(gram: Tensor, inverse: Tensor) -> Tensor:
-    """Write C⁻¹ into the zeros of ``inverse``, where CC* is ``gram``; return whether it failed.
-
-    It recurses on halves, because batched products use the cores far better than LAPACK does.
-    """
-    size = gram.shape[-1]
-    if size <= LARGEST_DIRECT_FACTOR:
-        factor, failures = torch.linalg.cholesky_ex(gram)
-        identity = torch.eye(size, dtype=gram.dtype, device=gram.device)
-        inverse.copy_(torch.linalg.solve_triangular(factor, identity, upper=False))
-        return failures.any()
-    top, bottom = slice(size // 2), slice(size // 2, None)
-    failed = _invert_factor(gram[:, top, top], inverse[:, top, top])
-    corner = inverse[:, top, top] @ gram[:, top, bottom]
-    adjoint = corner.mH.resolve_conj()
-    remainder = torch.baddbmm(gram[:, bottom, bottom], adjoint, corner, alpha=-1)
-    failed |= _invert_factor(remainder, inverse[:, bottom, bottom])
-    torch.neg(
-        inverse[:, bottom, bottom] @ adjoint @ inverse[:, top, top], out=inverse[:, bottom, top]
-    )
-    return failed
 
 
 @dataclass(frozen=True, eq=False)
 class Reflector:
     """A kernel, prepared for one image size. ``whitener`` is C⁻¹, where CC* = G.
 
-    If ``orthonormal``, ``basis`` is already W C⁻* and examples need no solve; otherwise it is W.
+    With the orthonormal ``basis`` W C⁻*, examples need no solve. Without it, W is evaluated anew
+    for each band of frequencies, which is quicker than fetching it from memory.
     """
 
     window: Window
     transform: Transform | FastTransform
-    basis: Tensor
+    symbol: Symbol
     whitener: Tensor
-    orthonormal: bool
+    basis: Tensor | None
 
     @classmethod
     def prepare(
@@ -108,24 +59,24 @@ class Reflector:
         kernel = kernel.detach()
         real_type = torch.promote_types(weight_type, torch.float32)
         transform = transform_for(window, real_type, kernel.device)
-        gram = gram_matrices(kernel, transform.frequencies)
-        gram.diagonal(dim1=1, dim2=2).add_(kernel_ridge(kernel))
-        whitener = torch.zeros_like(gram)
-        if _invert_factor(gram, whitener) and kernel.dtype != torch.float64:
+        whitener, failed = whiteners(kernel, transform.frequencies)
+        if failed and kernel.dtype != torch.float64:
             return cls.prepare(widened(kernel), window, weight_type, orthonormal=True)
-        basis = symbols(kernel, transform.frequencies)
-        if orthonormal:
-            basis = basis @ whitener.mH
+        symbol, basis = Symbol.of(kernel, transform.frequencies), None
         complex_type = real_type.to_complex()
-        planes = torch.view_as_real(basis.to(complex_type)).flatten(2)
-        return cls(window, transform, planes, whitener.to(complex_type), orthonormal)
+        if orthonormal:
+            basis = whitener.new_empty(len(whitener), *symbol.shape, dtype=complex_type)
+            for band in bands(basis):
+                basis[band] = symbol[band] @ whitener[band].mH
+        return cls(window, transform, symbol.to(complex_type), whitener.to(complex_type), basis)
 
     def reflect(self, images: Tensor, bias: Tensor | None, watch: Watcher | None) -> Tensor:
         """Reflect the images. ``watch`` sees each band's spectra ``x - a W*`` and its a."""
 
         def project(band: slice, spectra: Tensor) -> None:
-            coefficients = self._coefficients(spectra, band)
-            spectra.baddbmm_(coefficients, self.basis[band].mT, alpha=-1)
+            basis = _as_pairs(self.symbol[band] if self.basis is None else self.basis[band])
+            coefficients = self._coefficients(spectra @ basis, band)
+            spectra.baddbmm_(coefficients, basis.mT, alpha=-1)
             if watch:
                 watch(band, spectra, coefficients)
 
@@ -135,26 +86,30 @@ class Reflector:
         self.transform.filter(pixels, project, outputs)
         return outputs.permute(2, 3, 1, 0)
 
-    def _coefficients(self, spectra: Tensor, band: slice) -> Tensor:
-        """Return the rows a, then -ia, as real pairs: one real product then gives a W*."""
-        planes = spectra @ self.basis[band]
+    def _coefficients(self, planes: Tensor, band: slice) -> Tensor:
+        """Turn the products of x's real and imaginary parts into the rows a, then -ia.
+
+        As real pairs, those give a W* in one real product.
+        """
         of_real, of_imaginary = _as_complex(planes).chunk(2, 1)
         of_real.add_(of_imaginary, alpha=1j)
-        if not self.orthonormal:
+        if self.basis is None:
             # Conjugating the rows is cheaper than conjugating the matrices.
             whitened = of_real.conj_physical() @ self.whitener[band].mT
             of_real.copy_(whitened.conj_physical_() @ self.whitener[band])
         torch.mul(of_real, -1j, out=of_imaginary)
         return planes
 
-    def kernel_gradient(self, of_basis: Tensor, size: int) -> Tensor:
-        """Carry ``-∂W / 2``, given as real pairs, back to the kernel's taps."""
+    def add_to_taps(self, of_taps: Tensor, band: slice, of_basis: Tensor) -> None:
+        """Carry a band's ``-∂W / 2``, given as real pairs, back to the kernel's taps."""
         gradient = _as_complex(of_basis)
-        if self.orthonormal:
-            gradient = gradient @ self.whitener
-        phases = -2 * tap_phases(self.transform.frequencies, size, of_basis).mH
-        taps = (phases @ gradient.flatten(1)).real
-        return taps.view(size, size, *gradient.shape[1:]).permute(2, 3, 0, 1)
+        if self.basis is not None:
+            gradient = gradient @ self.whitener[band]
+        of_taps.addmm_(self.symbol.phases[band].mH, gradient.flatten(1), alpha=-2)
+
+
+def _as_pairs(matrices: Tensor) -> Tensor:
+    return torch.view_as_real(matrices).flatten(-2)
 
 
 def _as_complex(pairs: Tensor) -> Tensor:
@@ -168,8 +123,11 @@ class Reflect(torch.autograd.Function):
     ) -> Tensor:
         # Attacks need only the input's gradient, and so keep nothing of the batch.
         of_batch = [images] if ctx.needs_input_grad[1] else []
-        watch = (lambda band, *tensors: of_batch.extend(tensors)) if of_batch else None
-        outputs = reflector.reflect(images, bias, watch)
+
+        def keep(band: slice, residual: Tensor, coefficients: Tensor) -> None:
+            of_batch.extend([residual, coefficients.chunk(2, 1)[0].clone()])
+
+        outputs = reflector.reflect(images, bias, keep if of_batch else None)
         ctx.reflector = reflector
         ctx.save_for_backward(kernel, *of_batch)
         # Detached, it is no longer a view, so a later layer may change it in place.
@@ -189,14 +147,17 @@ def _fast_gradients(
 ) -> tuple[Tensor, Tensor | None]:
     if not of_batch:
         return reflector.reflect(gradient, None, None), None
-    of_basis, saved = torch.empty_like(reflector.basis), iter(of_batch[1:])
+    of_taps, saved = torch.zeros_like(reflector.symbol.taps), iter(of_batch[1:])
 
     def accumulate(band: slice, residual: Tensor, coefficients: Tensor) -> None:
-        torch.bmm(next(saved).mT, coefficients, out=of_basis[band])
-        of_basis[band].baddbmm_(residual.mT, next(saved))
+        of_basis = next(saved).mT @ coefficients
+        # b has served, so its memory takes the forward pass's a and -ia.
+        a, turned = _as_complex(coefficients).chunk(2, 1)
+        torch.mul(a.copy_(_as_complex(next(saved))), -1j, out=turned)
+        reflector.add_to_taps(of_taps, band, of_basis.baddbmm_(residual.mT, coefficients))
 
     of_images = reflector.reflect(gradient, None, accumulate)
-    return of_images, reflector.kernel_gradient(of_basis, kernel.shape[-1])
+    return of_images, of_taps.real.T.reshape(kernel.shape)
 
 
 def _generic_gradients(

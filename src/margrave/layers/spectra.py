@@ -33,11 +33,34 @@ def tap_phases(frequencies: Tensor, size: int, like: Tensor) -> Tensor:
     return torch.complex(angles.cos(), angles.sin()).to(like.device, dtype)
 
 
-def symbols(kernel: Tensor, frequencies: Tensor) -> Tensor:
-    """Evaluate a ``(rows, columns, k, k)`` kernel: one complex matrix per frequency."""
-    phases = tap_phases(frequencies, kernel.shape[-1], kernel)
-    taps = kernel.flatten(2).flatten(0, 1).T.to(phases.dtype, memory_format=torch.contiguous_format)
-    return (phases @ taps).unflatten(1, kernel.shape[:2])
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """A kernel as one complex matrix of ``shape`` per frequency. Slicing evaluates those."""
+
+    phases: Tensor
+    taps: Tensor
+    shape: tuple[int, int]
+
+    @classmethod
+    def of(cls, kernel: Tensor, frequencies: Tensor) -> "Symbol":
+        rows, columns, size, _ = kernel.shape
+        phases = tap_phases(frequencies, size, kernel)
+        taps = kernel.reshape(-1, size**2).T
+        taps = taps.to(phases.dtype, memory_format=torch.contiguous_format)
+        return cls(phases, taps, (rows, columns))
+
+    def __getitem__(self, band: slice) -> Tensor:
+        return (self.phases[band] @ self.taps).unflatten(1, self.shape)
+
+    def to(self, dtype: torch.dtype) -> "Symbol":
+        return Symbol(self.phases.to(dtype), self.taps.to(dtype), self.shape)
+
+
+def bands(stack: Tensor, fewest: int = FEWEST_IN_A_BAND) -> list[slice]:
+    """Cut a stack into even parts that stay in a CPU's cache. A GPU prefers it whole."""
+    length = max(BYTES_IN_A_BAND // stack[0].nbytes, fewest)
+    count = -(-len(stack) // length) if stack.is_cpu else 1
+    return [slice(len(stack) * i // count, len(stack) * (i + 1) // count) for i in range(count)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +81,8 @@ class Transform:
         rows = self.first @ pixels.view(self.first.shape[1], -1)
         groups = rows.view(-1, 2 if self.second is None else self.second.shape[1], batch * channels)
         in_a_group = len(self.frequencies) // len(groups)
-        step = max(BYTES_IN_A_BAND // groups[0].nbytes, -(-FEWEST_IN_A_BAND // in_a_group))
-        for start in range(0, len(groups), step):
-            part = groups[start : start + step]
-            band = slice(start * in_a_group, (start + step) * in_a_group)
+        for chosen in bands(groups, -(-FEWEST_IN_A_BAND // in_a_group)):
+            part, band = groups[chosen], slice(chosen.start * in_a_group, chosen.stop * in_a_group)
             if self.second is None:
                 change(band, part.view(-1, 2 * batch, channels))
             else:
