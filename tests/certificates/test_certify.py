@@ -11,7 +11,8 @@ from reference_models import reference_model
 from torch import nn
 
 import margrave as mg
-from margrave.certificates.prove import certify_unrefuted, pair_constants, predict
+from margrave.certificates.prove import certify_unrefuted, predict
+from margrave.certificates.radii import Prover
 from margrave.core.errors import InputError
 from margrave.core.files import to_json
 from margrave.data.split import as_split
@@ -93,7 +94,7 @@ def test_scale_box_and_linf():
     model, inputs = linear([[3, 0.004]]), [[1.0, 500.0]]
     scaled = mg.Threat("l2", 0.1, box=None, scale=(1, 1000))
     assert certify(model, inputs, [1], scaled).radii.item() == pytest.approx(1)
-    assert pair_constants(model, (2,), scaled)[0, 1].item() == pytest.approx(5)
+    assert Prover(model, (2,), scaled).constants[0, 1].item() == pytest.approx(5)
     # Through l2 the l∞ radius is 1/√2; the true one is 5/7, and the box makes it infinite.
     threat = mg.Threat("linf", 0.71, box=None, scale=(1, 1000))
     result = certify(model, inputs, [1], threat)

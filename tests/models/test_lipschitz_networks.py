@@ -18,7 +18,7 @@ from margrave.recipes.reading import read_recipe
 def test_the_papers_models_have_the_papers_sizes(recipe, side, classes, parameters):
     options = read_recipe(recipe).model.options
     with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("margrave.models.lipschitz._standardise", lambda *_: torch.nn.Identity())
+        patch.setattr("margrave.models.lipschitz.standardiser", lambda *_: torch.nn.Identity())
         model = mg.models.bronet((3, side, side), classes, **options)
     assert sum(each.numel() for each in model.parameters()) == parameters
 

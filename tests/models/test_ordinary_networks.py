@@ -73,6 +73,8 @@ def test_mirrored_units_make_liplt_the_product_of_the_free_norms(centred):
         ("mlp", (30,), {"widths": [0]}, "width"),
         ("mlp", (30,), {"widths": [5], "mirrored": True}, "even"),
         ("mlp", (30,), {"mean": [0.0, 1.0]}, "mean and std"),
+        ("vit", (3, 8, 8), {"mean": [0.0, 1.0]}, "mean and std"),
+        ("vgg16", (3, 8, 8), {"std": [1.0, 2.0]}, "mean and std"),
         ("wide-resnet", (3, 8, 8), {"depth": 32}, "depth"),
     ],
 )

@@ -116,3 +116,17 @@ def test_a_student_learns_from_its_teacher_alone(digits):
 def test_logit_penalties_warn_without_an_adversary(term):
     with pytest.warns(MargraveWarning, match="no defence"):
         Objective([term])
+
+
+def test_a_model_that_works_in_place_is_attacked_around_the_true_inputs(digits):
+    inputs, labels = digits.train.batch(slice(16))
+    original, dense = inputs.clone(), nn.Linear(64, 10)
+
+    def loss(in_place):
+        model = nn.Sequential(nn.Threshold(0.5, 0.0, inplace=in_place), nn.Flatten(), dense)
+        objective = Objective([Fit(), TRADES()], PGD(steps=3, loss="kl"))
+        generator = torch.Generator().manual_seed(0)
+        return objective(model, inputs, labels, LINF, generator=generator).item()
+
+    assert loss(in_place=False) == loss(in_place=True)
+    assert torch.equal(inputs, original)

@@ -13,7 +13,8 @@ import margrave as mg
 from margrave.core.errors import InputError
 from margrave.core.files import to_json
 from margrave.data.split import Split
-from margrave.reporting.page import Entry, write_report
+from margrave.reporting.entry import Entry
+from margrave.reporting.page import write_report
 
 HOSTILE = '<script>alert("$\\frac{$")</script>{{7*7}}\x07猫'
 HISTORY = [

@@ -5,11 +5,12 @@ from typing import Literal
 
 import torch
 
-from margrave.attacks.base import ATTACKS, check_choice, check_count
+from margrave.attacks.base import ATTACKS
 from margrave.attacks.hunt import Hunt, Search
 from margrave.attacks.losses import LOSSES, Loss, lead_of, targeted_dlr
+from margrave.core.checks import check_choice, check_count
 from margrave.core.errors import InputError
-from margrave.core.threat import per_example
+from margrave.core.tensors import per_example
 
 MOMENTUM = 0.25
 

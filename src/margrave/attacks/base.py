@@ -1,15 +1,13 @@
 """What an attack is."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Protocol
 
 from torch import Generator, Tensor, nn
 
 from margrave.core.caching import constant_weights
-from margrave.core.errors import InputError, unknown
 from margrave.core.judging import evaluation_mode
 from margrave.core.registry import Registry
 from margrave.core.threat import Threat
@@ -45,13 +43,3 @@ def attacking(model: nn.Module) -> Iterator[None]:
     """Hold the model still. Batch statistics would couple the examples of a shrinking batch."""
     with evaluation_mode(model), constant_weights():
         yield
-
-
-def check_count(name: str, value: object, least: int = 0) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-
-
-def check_choice(kind: str, value: str, choices: Iterable[str]) -> None:
-    if value not in (known := list(choices)):
-        raise unknown(kind, str(value), known)

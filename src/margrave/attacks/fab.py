@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from margrave.attacks.base import ATTACKS, check_count
+from margrave.attacks.base import ATTACKS
 from margrave.attacks.hunt import Hunt, Search
 from margrave.attacks.losses import lead_of
+from margrave.core.checks import check_count
 from margrave.core.threat import Norm
 
 OVERSHOOT, RETREAT, MOST_PULL = 1.05, 0.9, 0.1

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from margrave.attacks.losses import Loss, Trial
 from margrave.core.judging import logits_of
+from margrave.core.tensors import precise
 
 
 class Probe(NamedTuple):
@@ -44,6 +45,8 @@ class Oracle:
 
     def probe(self, points: Tensor, labels: Tensor, rows: Tensor, loss: Loss) -> Probe:
         """Evaluate ``loss`` and its gradient, which is zero where the model offers none."""
+        if self.draws == 1 and self.batch_size is None:
+            return self._probe(points, labels, rows, loss)
         parts = []
         for part in self._batches(len(points)):
             draws = [
@@ -63,9 +66,7 @@ class Oracle:
 
     def _forward(self, points: Tensor) -> Tensor:
         self.forward_passes += len(points)
-        # The copy shields the points from a model that works in place.
-        logits = logits_of(self.model, points.clone())  # type: ignore[arg-type]
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return precise(logits_of(self.model, points))
 
     def _probe(self, points: Tensor, labels: Tensor, rows: Tensor, loss: Loss) -> Probe:
         try:

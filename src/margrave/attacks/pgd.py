@@ -10,13 +10,15 @@ from typing import Literal, get_args
 import torch
 from torch import Generator, Tensor, nn
 
-from margrave.attacks.base import ATTACKS, Candidates, attacking, check_choice, check_count
+from margrave.attacks.base import ATTACKS, Candidates, attacking
 from margrave.attacks.losses import LOSSES, cross_entropy, divergence_from, guided
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.pursuit import Pursuit, ascend
 from margrave.attacks.region import Region, unit_length
+from margrave.core.checks import check_choice, check_count
 from margrave.core.errors import InputError, MargraveWarning
-from margrave.core.threat import Threat, per_example
+from margrave.core.tensors import per_example
+from margrave.core.threat import Threat
 
 Start = Literal["uniform", "gaussian", "corner", "none"]
 GAUSSIAN_START = 0.001
@@ -43,10 +45,14 @@ class EarlyStop(Pursuit):
         super().__init__(oracle, region, labels)
         self.allowance = torch.full_like(self.rows, allowance)
 
-    def observe(self, points: Tensor, logits: Tensor) -> Tensor:
-        self.allowance[self.rows] -= (logits.argmax(1) != self.labels).long()
-        frozen = self.allowance[self.rows] < 0
-        self.points[self.rows[frozen]] = points[frozen]
+    def observe(self, points: Tensor, logits: Tensor) -> Tensor | None:
+        self.allowance.add_(logits.argmax(1) != self.labels, alpha=-1)
+        if int(self.allowance.min()) >= 0:
+            return None
+        # The points of those that go on are overwritten later.
+        self.points.index_copy_(0, self.rows, points)
+        frozen = self.allowance < 0
+        self.allowance = self.allowance[~frozen]
         return frozen
 
 

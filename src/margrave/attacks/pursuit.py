@@ -23,6 +23,7 @@ class Pursuit:
         self.rows = torch.arange(len(labels), device=labels.device)
         self.points = region.centres.clone()
         self.steps = torch.zeros_like(self.rows)
+        self._reviews = 0
 
     @property
     def over(self) -> bool:
@@ -40,15 +41,18 @@ class Pursuit:
         done = self.observe(points, logits)
         if done is not None and done.any():
             kept = (~done).nonzero()[:, 0]
-            self.rows, self.labels = self.rows[kept], self.labels[kept]
             self.region = self.region[kept]
-            state = tuple(values.index_select(0, kept) for values in state)
-        self.steps[self.rows] += 1
+            self.rows, self.labels, *rest = (
+                values.index_select(0, kept) for values in (self.rows, self.labels, *state)
+            )
+            state = tuple(rest)
+        self._reviews += 1
+        self.steps.index_fill_(0, self.rows, self._reviews)
         return state
 
     def finish(self, points: Tensor) -> None:
         """Take the points that the active examples reached with their last step."""
-        self.points[self.rows] = points
+        self.points.index_copy_(0, self.rows, points)
 
     def candidates(self) -> Candidates:
         return Candidates(self.points, self.steps)

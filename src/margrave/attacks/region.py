@@ -6,7 +6,8 @@ from copy import copy
 import torch
 from torch import Generator, Tensor
 
-from margrave.core.threat import Threat, per_example
+from margrave.core.tensors import per_example, precise
+from margrave.core.threat import Threat
 
 
 def lengths(values: Tensor) -> Tensor:
@@ -32,7 +33,7 @@ class Region:
     def __init__(self, centres: Tensor, threat: Threat, radii: Tensor | None = None) -> None:
         self.centres = centres = centres.detach()
         self.threat, self.norm = threat, threat.norm
-        wide = centres.to(torch.promote_types(centres.dtype, torch.float32))
+        wide = precise(centres)
         self.units = None if threat.scale is None else threat.units(wide)
         radii = wide.new_full((len(wide),), threat.radius) if radii is None else radii.to(wide)
         eps = torch.finfo(wide.dtype).eps

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from margrave.attacks.base import ATTACKS, check_count
+from margrave.attacks.base import ATTACKS
 from margrave.attacks.hunt import Hunt, Search
 from margrave.attacks.losses import cross_entropy, dlr, guided, lead_of, margin, probability_margin
 from margrave.attacks.pursuit import Pursuit, ascend
+from margrave.core.checks import check_count
 from margrave.core.errors import InputError
 
 

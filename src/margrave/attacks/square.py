@@ -8,10 +8,11 @@ from functools import lru_cache
 import torch
 from torch import Generator, Tensor
 
-from margrave.attacks.base import ATTACKS, check_count
+from margrave.attacks.base import ATTACKS
 from margrave.attacks.hunt import Hunt, Search
 from margrave.attacks.losses import margins
 from margrave.attacks.region import Region
+from margrave.core.checks import check_count
 
 FIRST_SHARE = 0.8
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)

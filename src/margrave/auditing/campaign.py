@@ -14,6 +14,7 @@ from margrave.attacks.oracle import Oracle
 from margrave.attacks.region import Region
 from margrave.auditing.state import Stage, State
 from margrave.core.collectives import gather, share, world_size
+from margrave.core.judging import seed_model
 from margrave.core.progress import progress
 from margrave.core.threat import Threat
 from margrave.data.split import Split
@@ -219,10 +220,3 @@ class Campaign:
                 state.points[example], state.margins[example] = point, margin
         stage.forward_passes += outcome.forward_passes
         stage.backward_passes += outcome.backward_passes
-
-
-def seed_model(device: torch.device, seed: int) -> None:
-    """Fix a random model's draws. The audit gives the caller's random state back afterwards."""
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index or 0].manual_seed(seed)

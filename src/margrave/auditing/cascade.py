@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from margrave.attacks.base import check_count
 from margrave.attacks.losses import margins
 from margrave.auditing import probes
 from margrave.auditing.campaign import Campaign
@@ -23,6 +22,7 @@ from margrave.auditing.soundness import Referee, attack_certified
 from margrave.auditing.state import Stage
 from margrave.certificates.prove import certify_unrefuted
 from margrave.certificates.record import Certificate
+from margrave.core.checks import check_count
 from margrave.core.collectives import join
 from margrave.core.errors import InputError, UnboundedError
 from margrave.core.judging import judging

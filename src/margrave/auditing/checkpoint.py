@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from margrave.auditing.state import Stage, State
-from margrave.core.collectives import gather, is_main
+from margrave.core.collectives import is_main, on_main
 from margrave.core.errors import InputError
 from margrave.core.files import check_version, read_tensors, to_json, write_tensors
+from margrave.core.tensors import raw_bytes
 from margrave.data.split import Split
 
 VERSION = 1
@@ -27,7 +27,7 @@ def fingerprint(model: nn.Module, split: Split, settings: Iterable[Any]) -> str:
     weights = [each for each in model.state_dict().values() if isinstance(each, Tensor)]
     for tensors in (weights, [split.labels], (inputs for inputs, _ in split.batches(256))):
         for tensor in tensors:
-            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(raw_bytes(tensor))
     return digest.hexdigest()
 
 
@@ -42,16 +42,8 @@ class Checkpoint:
 
     def load(self) -> State | None:
         """Return the stored state, if there is a file. Only the main process needs to see it."""
-        found: Any = None
-        if is_main() and self.path.exists():
-            try:
-                found = self._read()
-            except InputError as error:
-                found = error
-        found = gather(found)[0]
-        if isinstance(found, InputError):
-            raise found
-        state, self.certificate = found or (None, None)
+        found = on_main(lambda: self._read() if self.path.exists() else (None, None))
+        state, self.certificate = found
         return state
 
     def save(self, state: State, *, now: bool = False) -> None:

@@ -1,18 +1,16 @@
 """A few broken examples as JSON values: pictures of images, changed features of anything else."""
 
-import base64
-import io
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from margrave.auditing.campaign import Campaign
+from margrave.core.pictures import png_text
 from margrave.core.threat import Threat
 
-SHOWN, FEATURES_SHOWN, LONGEST_SIDE = 8, 6, 256
+SHOWN, FEATURES_SHOWN = 8, 6
 
 
 def exhibits(campaign: Campaign) -> list[dict[str, Any]]:
@@ -53,11 +51,8 @@ def _pictures(clean: Tensor, attacked: Tensor, threat: Threat) -> dict[str, Any]
 
 
 def _png(image: Tensor) -> str:
-    pixels = (image.nan_to_num(0.5).clamp(0, 1) * 255).round().byte().permute(1, 2, 0).squeeze(2)
-    picture, file = Image.fromarray(pixels.numpy()), io.BytesIO()
-    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    picture.save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()
+    pixels = (image.nan_to_num(0.5).clamp(0, 1) * 255).round().byte().permute(1, 2, 0)
+    return png_text(pixels.numpy())
 
 
 def _features(clean: Tensor, attacked: Tensor, campaign: Campaign) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def fitting_batch_size(model: nn.Module, example: Tensor) -> int:
         hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
         # A model that refuses gradients saves nothing.
         with suppress(RuntimeError), torch.enable_grad(), hooks:
-            logits_of(model, points.clone())
+            logits_of(model, points)
         return sum(sizes)
 
     each = max(saved_bytes(3) - saved_bytes(2), 0) + 32 * example.numel()

@@ -58,6 +58,6 @@ class Referee:
             try:
                 logits = logits_of(deepcopy(self.model).cpu().double(), point[None].double())
             except (RuntimeError, TypeError):  # The model cannot be copied, or fixes its type.
-                logits = logits_of(self.model, point[None].to(device, copy=True)).cpu()
+                logits = logits_of(self.model, point[None].to(device)).cpu()
         rounding = 1024 * torch.finfo(logits.dtype).eps * logits.abs().max()
         return bool(margins(logits, labels) < -rounding)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from margrave.core.judging import logits_of
+from margrave.core.tensors import precise
 
 ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "sign"}
 FLOOR_DIVISIONS = {"floor_divide", "__floordiv__"}
@@ -99,7 +100,7 @@ class Surrogate:
                 logits = self._logits(points)
         else:
             logits = self._logits(points)
-        return logits.to(torch.promote_types(logits.dtype, torch.float32)) * self.gain
+        return precise(logits) * self.gain
 
     def _logits(self, points: Tensor) -> Tensor:
         if not self.probabilities:

@@ -1,6 +1,6 @@
 """Certify examples: the global bound first, then local bounds on what it leaves open."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from margrave.core import collectives
 from margrave.core.errors import InputError
 from margrave.core.judging import judging
 from margrave.core.progress import progress
-from margrave.core.threat import Effort, Threat, check_effort
+from margrave.core.threat import Effort, Threat, check_effort, check_threat
 from margrave.data.split import Split, as_split
 from margrave.lipschitz.bound import Bound, bound_of
 
@@ -44,14 +44,6 @@ def predict(
     return certify_unrefuted(model, split, threat, effort=effort, labelled=False)
 
 
-def pair_constants(
-    model: nn.Module, input_shape: Sequence[int], threat: Threat | None = None
-) -> Tensor:
-    """Return the ``(K, K)`` proved bounds on z_i - z_j per unit of the threat's norm and scale."""
-    with torch.autocast("cpu", enabled=False):
-        return Prover(model, tuple(input_shape), threat or Threat("l2", 0.0)).constants
-
-
 def certify_unrefuted(
     model: nn.Module,
     split: Split,
@@ -69,8 +61,7 @@ def certify_unrefuted(
     check_effort(effort)
     if level not in (1, 2):
         raise InputError(f"level must be 1 (exact arithmetic) or 2 (as executed), not {level!r}.")
-    if not isinstance(threat, Threat):
-        raise InputError(f'The threat must be a Threat, such as Threat("l2", 0.5); got {threat!r}.')
+    check_threat(threat)
     for inputs, _ in split.batches(4096):
         threat.check(inputs)
     collectives.join()

@@ -74,7 +74,7 @@ class Prover:
         for logits in self.graph.values(self.points(inputs)):
             sizes.append(lengths(logits))
         given = to_model(inputs, self.model)
-        theirs = logits_of(self.model, given.clone()).cpu()
+        theirs = logits_of(self.model, given).cpu()
         raw = theirs[:, -self.captured.nodes[-1].size :]
         unchanged = (
             raw.shape == logits.shape and self.captured.nodes[-1].op is self.graph.nodes[-1].op

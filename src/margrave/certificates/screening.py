@@ -15,9 +15,8 @@ from margrave.data.split import Split
 def quickly_broken(prover: Prover, split: Split, certificate: Certificate) -> Tensor:
     """Mark the open examples on which a short attack succeeds. This only saves work."""
     attack = PGD(steps=20, loss="margin", start="none", stop_after=0)
-    rows = ((certificate.predictions == certificate.labels) & ~certificate.certified).nonzero()[
-        :, 0
-    ]
+    correct = certificate.predictions == certificate.labels
+    rows = (correct & ~certificate.certified).nonzero()[:, 0]
     batches, found = rows.split(min(prover.batch_size, 256)) if len(rows) else (), []
     model, mine = prover.model, batches[collectives.share(len(batches))]
     with judging(model), progress("Screening", len(mine)) as advance:

@@ -24,16 +24,12 @@ def audit(
     as_json: flags.Json = False,
 ) -> None:
     """Attack the model, to find a ceiling on its accuracy within the threat's radius."""
-    from margrave.cli.planning import judge_for, read_request, with_report
+    from margrave.cli.judging import judge_for, read_request, read_subject, with_report
     from margrave.runs.results import summary
-    from margrave.runs.subject import open_subject
 
     flags.check_requirement(require)
     request = read_request(sets, data=data, norm=norm, radius=radius, limit=limit, effort=effort)
-    statistics = flags.numbers(mean, "--mean"), flags.numbers(std, "--std")
-    subject = open_subject(
-        model, weights=weights, mean=statistics[0], std=statistics[1], device=device
-    )
+    subject = read_subject(model, weights, mean, std, device)
     with resumable(), judge_for(subject, request, out, resume=resume, overwrite=overwrite) as judge:
         entries = judge.audit(request.audit, seed=seed or 0, resume=resume)
         result = with_report(judge, summary(*entries))

@@ -23,16 +23,12 @@ def certify(
     as_json: flags.Json = False,
 ) -> None:
     """Prove a floor under the accuracy within the threat's radius."""
-    from margrave.cli.planning import judge_for, read_request, with_report
+    from margrave.cli.judging import judge_for, read_request, read_subject, with_report
     from margrave.runs.results import summary
-    from margrave.runs.subject import open_subject
 
     flags.check_requirement(require)
     request = read_request(sets, data=data, norm=norm, radius=radius, limit=limit, effort=effort)
-    statistics = flags.numbers(mean, "--mean"), flags.numbers(std, "--std")
-    subject = open_subject(
-        model, weights=weights, mean=statistics[0], std=statistics[1], device=device
-    )
+    subject = read_subject(model, weights, mean, std, device)
     with judge_for(subject, request, out, resume=False, overwrite=overwrite) as judge:
         result = with_report(judge, summary(judge.certify(request.certify), None))
     show_judgement(result, as_json=as_json)

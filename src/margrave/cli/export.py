@@ -27,17 +27,13 @@ def export(
     as_json: flags.Json = False,
 ) -> None:
     """Write a file that runs without margrave, and check that it gives the same logits."""
-    from margrave.cli.planning import read_request
+    from margrave.cli.judging import read_request, read_subject
     from margrave.core.progress import note
     from margrave.exporting import files
     from margrave.exporting.radius import CAVEAT
-    from margrave.runs.subject import open_subject
 
     changes = read_request(None, norm=norm, radius=radius).threat
-    statistics = flags.numbers(mean, "--mean"), flags.numbers(std, "--std")
-    subject = open_subject(
-        model, weights=weights, mean=statistics[0], std=statistics[1], device="cpu"
-    )
+    subject = read_subject(model, weights, mean, std, "cpu")
     examples = subject.data(data, {}) if data else None
     shape = examples.input_shape if examples else subject.input_shape
     if shape is None:

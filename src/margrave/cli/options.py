@@ -45,13 +45,6 @@ Mean = Annotated[
 Std = Annotated[str | None, Option("--std", help="What it then wants its inputs divided by.")]
 
 
-def numbers(text: str | None, flag: str) -> list[float] | None:
-    try:
-        return None if text is None else [float(part) for part in text.replace(",", " ").split()]
-    except ValueError:
-        raise InputError(f"{flag} takes numbers with commas between them, not {text!r}.") from None
-
-
 def check_requirement(require: float | None) -> None:
     if require is not None and not 0 <= require <= 1:
         raise InputError(f"--require takes a fraction from 0 to 1, such as 0.6, not {require}.")

@@ -37,10 +37,9 @@ def predict(
     as_json: flags.Json = False,
 ) -> None:
     """Give the class of new inputs, and the radius within which it is proved to stay."""
-    from margrave.cli.planning import read_request
+    from margrave.cli.judging import read_request, read_subject
     from margrave.core.files import to_json, write_text
     from margrave.runs.predictions import predictions
-    from margrave.runs.subject import open_subject
 
     if as_csv and as_json:
         raise InputError("Choose either --csv or --json.")
@@ -49,10 +48,7 @@ def predict(
     if out and out.exists() and not overwrite:
         raise InputError(f"{out} exists. Choose another --out, or replace it with --overwrite.")
     request = read_request(sets, norm=norm, radius=radius, effort=effort)
-    statistics = flags.numbers(mean, "--mean"), flags.numbers(std, "--std")
-    subject = open_subject(
-        model, weights=weights, mean=statistics[0], std=statistics[1], device=device
-    )
+    subject = read_subject(model, weights, mean, std, device)
     changes = request.threat
     result = predictions(
         subject, inputs, changes.norm, changes.radius, request.certify.effort, request.data

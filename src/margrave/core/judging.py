@@ -1,6 +1,6 @@
 """Run a user's model and leave it as it was."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 
@@ -19,14 +19,22 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype | None]:
     return torch.device("cpu"), None
 
 
+def broken_weight(model: nn.Module) -> str | None:
+    """Name a weight that is not finite. A buffer may hold infinite limits on purpose."""
+    for name, values in chain(model.named_parameters(), model.named_buffers()):
+        if (~values.isfinite() if isinstance(values, nn.Parameter) else values.isnan()).any():
+            return name
+    return None
+
+
 def to_model(inputs: Tensor, model: nn.Module) -> Tensor:
     device, dtype = placement(model)
     return inputs.to(device=device, dtype=dtype)
 
 
-def logits_of(model: nn.Module, inputs: Tensor) -> Tensor:
+def logits_of(model: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     """Return ``(batch, classes)`` logits. A single logit s stands for the pair (0, s)."""
-    logits = model(inputs)
+    logits = model(inputs.clone())  # A model may work in place.
     if not isinstance(logits, Tensor) or logits.ndim not in (1, 2) or len(logits) != len(inputs):
         got = (
             f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
@@ -82,6 +90,13 @@ def full_precision(device: torch.device) -> Iterator[None]:
 def own_random_state(device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         yield
+
+
+def seed_model(device: torch.device, seed: int) -> None:
+    """Fix a random model's draws. Call it inside ``own_random_state``."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
 
 
 @contextmanager

@@ -3,25 +3,30 @@
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from margrave.core.errors import InputError, unknown
+from margrave.core.checks import check_choice
+from margrave.core.errors import InputError
 
 Norm = Literal["l2", "linf"]
 Effort = Literal["quick", "default", "complete"]
 
 
 def check_effort(effort: str) -> None:
-    if effort not in ("quick", "default", "complete"):
-        raise unknown("effort", effort, ("quick", "default", "complete"))
+    check_choice("effort", effort, get_args(Effort))
 
 
-def per_example(values: Tensor, like: Tensor) -> Tensor:
-    """Shape one value per example so that it broadcasts over the batch ``like``."""
-    return values.reshape(-1, *[1] * (like.ndim - 1))
+def check_threat(threat: object) -> None:
+    if not isinstance(threat, Threat):
+        raise InputError(f'The threat must be a Threat, such as Threat("l2", 0.5); got {threat!r}.')
+
+
+def unit_name(scale: object) -> str:
+    """Say what a radius counts in, for a data set's ``scale``."""
+    return "raw input units" if scale is None else "training-set standard deviations"
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,7 @@ class Threat:
     scale: Any = None
 
     def __post_init__(self) -> None:
-        if self.norm not in ("l2", "linf"):
-            raise unknown("norm", str(self.norm), ("l2", "linf"))
+        check_choice("norm", self.norm, get_args(Norm))
         radius = _plain(self.radius, "radius")
         if not isinstance(radius, float) or not 0 <= radius < math.inf:
             raise InputError(f"The radius must be a finite number, 0 or more, not {self.radius}.")

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from margrave.core.errors import InputError
 from margrave.core.extras import require
 from margrave.core.schema import Strict
-from margrave.core.threat import per_example
+from margrave.core.tensors import per_example
 
 Share = Annotated[float, Field(ge=0, le=1)]
 

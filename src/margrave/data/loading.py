@@ -45,14 +45,8 @@ def load_data(
     ``decimal`` the decimal mark. ``units`` says whether a radius counts in the training
     examples' standard deviations, as it does for tables, or in raw units, as it does for images.
     """
-    given: dict[str, Any] = {
-        "validation": validation,
-        "test": test,
-        "seed": seed,
-        "size": size,
-        "label": label,
-    }
-    given |= {"drop": drop, "decimal": decimal, "units": units}
+    given: dict[str, Any] = {"validation": validation, "test": test, "seed": seed, "size": size}
+    given |= {"label": label, "drop": drop, "decimal": decimal, "units": units}
     options = {key: value for key, value in given.items() if value is not None}
     options = checked_options(load_data, options, "data")
     source = locate(source)

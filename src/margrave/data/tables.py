@@ -55,7 +55,7 @@ def read_tables(
     return Found(splits, classes=classes, box=None)
 
 
-def read_rows(
+def read_new_rows(
     path: Path, count: int | None, features: Sequence[str] | None, decimal: Mark | None
 ) -> tuple[list[int], Tensor]:
     """Return the row numbers and values of new examples with ``count`` features."""

@@ -13,7 +13,7 @@ from margrave.data import arrays
 from margrave.data.images import files_under, is_image, read_images, survey
 from margrave.data.numbers import Mark
 from margrave.data.sheets import is_table
-from margrave.data.tables import read_rows
+from margrave.data.tables import read_new_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,9 @@ def read_unlabelled(
             fitted = shape if shape and len(shape) == 3 else survey(path, size)[0]
             values, found = read_images(path, fitted, deep=True), list(map(str, path))
         elif is_table(path):
-            rows, values = read_rows(path, math.prod(shape) if shape else None, features, decimal)
+            rows, values = read_new_rows(
+                path, math.prod(shape) if shape else None, features, decimal
+            )
             found = [f"{path}:{row}" for row in rows]
         else:
             values = arrays.read_inputs(arrays.inputs_in(path), shape)

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Callable, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from margrave import __version__
 from margrave.certificates.radii import Prover
 from margrave.core.errors import InputError, MargraveError, UnboundedError
 from margrave.core.files import replacing, to_json
-from margrave.core.judging import count_classes, judging, placement
+from margrave.core.judging import broken_weight, count_classes, judging, placement
 from margrave.core.threat import Threat
 from margrave.exporting import onnx, program
 from margrave.exporting.freezing import frozen, replace_fourier_layers
@@ -102,9 +101,8 @@ def _probes(shape: tuple[int, ...], threat: Threat | None) -> Tensor:
 def _check_weights_and_names(
     model: nn.Module, probes: Tensor, classes: Sequence[str] | None
 ) -> None:
-    for name, weight in chain(model.named_parameters(), model.named_buffers()):
-        if weight.isnan().any() or (isinstance(weight, nn.Parameter) and weight.isinf().any()):
-            raise InputError(f"Cannot export this model: {name} holds NaN or an infinite value.")
+    if name := broken_weight(model):
+        raise InputError(f"Cannot export this model: {name} holds NaN or an infinite value.")
     count = count_classes(model, probes)
     if classes is not None and len(classes) != count:
         raise InputError(f"The model has {count} classes, but classes= names {len(classes)}.")

@@ -4,12 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 
 from margrave.core import fourier
 from margrave.core.errors import InputError, UnboundedError
-from margrave.graph.tracing import trace
+from margrave.graph.tracing import result_of, stored_values, trace
 
 FOURIER_KINDS = {
     torch.ops.margrave.fourier_reflect.default: "reflect",
@@ -50,7 +48,7 @@ def frozen(model: nn.Module, examples: Tensor) -> nn.Module:
             f"Cannot export this model: its forward pass cannot be traced ({cause[:200]})."
         ) from error
     root, graph = nn.Module(), fx.Graph()
-    constants = _stored_values(program)
+    constants = stored_values(program)
     copies: dict[fx.Node, Any] = {}
 
     def operand(node: fx.Node) -> Any:
@@ -62,7 +60,7 @@ def frozen(model: nn.Module, examples: Tensor) -> nn.Module:
             copies[node] = value
         return copies[node]
 
-    result = _result(program)
+    result = result_of(program)
     for node in _needed_for(result):
         if node in constants:
             continue
@@ -87,23 +85,6 @@ def frozen(model: nn.Module, examples: Tensor) -> nn.Module:
     return fx.GraphModule(root, graph).eval()
 
 
-def _stored_values(program: ExportedProgram) -> dict[fx.Node, Any]:
-    stored = {**program.state_dict, **program.constants}
-    nodes = program.graph.find_nodes(op="placeholder")
-    return {
-        node: stored[str(spec.target)].detach()  # type: ignore[union-attr]
-        for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True)
-        if spec.kind != InputKind.USER_INPUT
-    }
-
-
-def _result(program: ExportedProgram) -> fx.Node:
-    outputs = zip(
-        program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True
-    )  # type: ignore[arg-type]
-    return next(node for node, spec in outputs if spec.kind == OutputKind.USER_OUTPUT)
-
-
 def _needed_for(result: fx.Node) -> list[fx.Node]:
     needed = {result}
     for node in reversed(result.graph.nodes):
@@ -116,4 +97,4 @@ def _checked(weight: Tensor, node: fx.Node) -> Tensor:
     if weight.isnan().any():
         *_, (place, _) = (node.meta.get("nn_module_stack") or {"": (node.name, "")}).values()
         raise InputError(f"Cannot export this model: the weight that {place} computes holds NaN.")
-    return weight.clone()
+    return weight.detach().clone()

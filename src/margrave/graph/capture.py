@@ -1,7 +1,6 @@
 """Freeze a module into a graph, and check the graph against the module."""
 
 import contextlib
-import itertools
 from collections.abc import Sequence
 from numbers import Integral
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from margrave.core.errors import InputError, UnboundedError
-from margrave.core.judging import judging, to_model
+from margrave.core.judging import broken_weight, judging, to_model
 from margrave.graph.frozen import Graph
 from margrave.graph.signals import EXAMPLES
 from margrave.graph.tracing import batch_limits, trace
@@ -27,7 +26,8 @@ def capture(model: nn.Module, input_shape: Sequence[int]) -> Graph:
             f"The input shape must be that of one example, such as (3, 32, 32); got {input_shape}."
         )
     shape = tuple(int(side) for side in input_shape)
-    _check_finite(model)
+    if name := broken_weight(model):
+        raise UnboundedError(f"Cannot bound this model: {name} holds NaN or infinite values.")
     generator = torch.Generator().manual_seed(0)
     probes = torch.cat([f(2, *shape, generator=generator) for f in (torch.rand, torch.randn)])
     probes = to_model(probes, model)
@@ -86,11 +86,3 @@ def _run(model: nn.Module, inputs: Tensor) -> Tensor:
     if not isinstance(outputs, Tensor):
         raise InputError(f"The model must return a tensor of logits, not {type(outputs).__name__}.")
     return outputs
-
-
-def _check_finite(model: nn.Module) -> None:
-    for name, values in itertools.chain(model.named_parameters(), model.named_buffers()):
-        # A buffer may hold infinite limits on purpose; the rules check those that they use.
-        bad = ~values.isfinite() if isinstance(values, nn.Parameter) else values.isnan()
-        if bad.any():
-            raise UnboundedError(f"Cannot bound this model: {name} holds NaN or infinite values.")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from margrave.core.errors import InputError
+from margrave.core.tensors import raw_bytes
 from margrave.graph.maps import Gather, Scale
 from margrave.graph.operators import Affine, Operator, Softmax
 
@@ -126,7 +127,7 @@ def fingerprint(value: object) -> str:
 def _parts(value: object) -> Iterator[bytes | memoryview]:
     if isinstance(value, Tensor):
         yield f"{value.dtype}{tuple(value.shape)}".encode()
-        yield value.flatten().contiguous().view(torch.uint8).numpy().data
+        yield raw_bytes(value)
     elif isinstance(value, tuple):
         for each in value:
             yield from _parts(each)

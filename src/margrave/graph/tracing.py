@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
-from margrave.core.errors import UnboundedError
+from margrave.core.errors import InputError, UnboundedError
 
 ROOT = "model"
 
@@ -76,6 +78,26 @@ def trace(model: nn.Module, examples: Tensor, *, any_batch: bool = True) -> Expo
     return program
 
 
+def stored_values(program: ExportedProgram) -> dict[fx.Node, Any]:
+    """Return the value of every placeholder but the model's input."""
+    stored = {**program.state_dict, **program.constants}
+    nodes = program.graph.find_nodes(op="placeholder")
+    return {
+        node: stored[str(spec.target)]
+        for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True)
+        if spec.kind is not InputKind.USER_INPUT
+    }
+
+
+def result_of(program: ExportedProgram) -> fx.Node:
+    returned = tree_leaves(program.graph.output_node().args)
+    specs = zip(returned, program.graph_signature.output_specs, strict=True)
+    outputs = [node for node, spec in specs if spec.kind is OutputKind.USER_OUTPUT]
+    if len(outputs) != 1:
+        raise InputError("The model must return one tensor of logits.")
+    return outputs[0]
+
+
 def batch_limits(program: ExportedProgram) -> list[int]:
     """Return the batch sizes just outside those for which the trace is known to hold."""
     sizes = []
@@ -93,7 +115,7 @@ def _export(caller: nn.Module, examples: Tensor, any_batch: bool) -> ExportedPro
     return torch.export.export(caller, (examples,), strict=False)
 
 
-def _is_impure(node: torch.fx.Node) -> bool:
+def _is_impure(node: fx.Node) -> bool:
     schema = getattr(node.target, "_schema", None)
     return node.op == "get_attr" or (schema is not None and schema.is_mutable)
 

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from margrave.core.errors import InputError
 from margrave.graph import refusals
 from margrave.graph.folding import folded
 from margrave.graph.frozen import Graph, pruned
@@ -19,7 +17,7 @@ from margrave.graph.rules.idioms import Idiom, name_of, recognise
 from margrave.graph.rules.pooling import norm_pool
 from margrave.graph.rules.table import RULES, Call
 from margrave.graph.signals import EXAMPLES, Builder, Mixing, Refusal, Signal
-from margrave.graph.tracing import ROOT
+from margrave.graph.tracing import ROOT, result_of, stored_values
 
 SCALAR_READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
 RANDOM_ONLY_IN_TRAINING = ("dropout", "rrelu", "attention")
@@ -42,13 +40,11 @@ class _Translation:
 
     def run(self) -> Graph:
         nodes = list(self.program.graph.nodes)
-        stored = {**self.program.state_dict, **self.program.constants}
-        for node, spec in zip(nodes, self.program.graph_signature.input_specs, strict=False):
-            given = spec.kind is InputKind.USER_INPUT
-            self.values[node] = (
-                self.builder.batch_first(0, self.shape) if given else stored[str(spec.target)]
-            )
-        output = self._output(nodes[-1])
+        self.values = stored_values(self.program)
+        for node in nodes:
+            if node.op == "placeholder" and node not in self.values:
+                self.values[node] = self.builder.batch_first(0, self.shape)
+        output = result_of(self.program)
         self._refuse_scalar_reads(nodes)
         idioms, last_use = self._plan(nodes, output)
         for node in nodes:
@@ -59,13 +55,6 @@ class _Translation:
         if self.obstacles:
             raise refusals.refusal(self.obstacles)
         return self._finish(self.values[output])
-
-    def _output(self, last: fx.Node) -> fx.Node:
-        specs = zip(tree_leaves(last.args), self.program.graph_signature.output_specs, strict=True)
-        outputs = [node for node, spec in specs if spec.kind is OutputKind.USER_OUTPUT]
-        if len(outputs) != 1:
-            raise InputError("The model must return one tensor of logits.")
-        return outputs[0]
 
     def _refuse_scalar_reads(self, nodes: list[fx.Node]) -> None:
         """A read may steer Python code even when no operation uses its result."""

@@ -4,7 +4,7 @@ A free matrix V of low rank gives the reflection ``I - 2 V (V*V)⁻¹ V*``. Uneq
 top left block: a widening layer keeps norms, and a narrowing one keeps gradient norms.
 """
 
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 from margrave.core import fourier
 from margrave.core.caching import cached
-from margrave.core.errors import InputError, unknown
+from margrave.core.checks import check_choice
+from margrave.core.errors import InputError
 from margrave.core.judging import full_precision
 from margrave.layers.autodiff import is_transformed
 from margrave.layers.base import CONVOLUTIONS, DENSE_LAYERS, Convolution, Dense, resized
@@ -94,8 +95,7 @@ class BROConv2d(Convolution):
         boundary: Boundary = "crop",
         depth: int | None = None,
     ) -> None:
-        if boundary not in ("crop", "circular", "keep"):
-            raise unknown("boundary", boundary, ("crop", "circular", "keep"))
+        check_choice("boundary", boundary, get_args(Boundary))
         self.rank_ratio, self.boundary = rank_ratio, boundary
         super().__init__(in_channels, out_channels, kernel_size, stride, bias=bias, depth=depth)
 

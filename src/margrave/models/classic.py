@@ -5,21 +5,10 @@ from collections import OrderedDict
 import torch
 from torch import nn
 
-from margrave.core.errors import InputError
-from margrave.layers.standardise import Standardise
+from margrave.models.inputs import Statistic, image_shape, standardiser
 from margrave.models.registry import architecture
 
 VGG_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))
-
-
-def image_shape(name: str, input_shape: tuple[int, ...], least: int = 1) -> tuple[int, int, int]:
-    if len(input_shape) != 3 or min(input_shape[1:]) < least:
-        raise InputError(
-            f"{name} takes images (channels, height, width) with sides of at least {least}, "
-            f"not inputs of shape {input_shape}."
-        )
-    channels, height, width = input_shape
-    return channels, height, width
 
 
 @architecture("lenet5")
@@ -58,15 +47,17 @@ def vgg16(
     input_shape: tuple[int, ...],
     classes: int,
     *,
-    mean: float | list[float] = 0.0,
-    std: float | list[float] = 1.0,
+    mean: Statistic = 0.0,
+    std: Statistic = 1.0,
 ) -> nn.Module:
     """Thirteen convolutions with batch normalisation, and three dense layers.
 
     Each of the five stages ends by halving the image, unless a side is down to one pixel.
     """
     channels, height, width = image_shape("vgg16", input_shape)
-    layers: OrderedDict[str, nn.Module] = OrderedDict(standardise=Standardise(mean, std))
+    layers: OrderedDict[str, nn.Module] = OrderedDict(
+        standardise=standardiser(input_shape, mean, std)
+    )
     for stage, (filters, depth) in enumerate(VGG_STAGES, 1):
         for index in range(1, depth + 1):
             layers[f"conv{stage}_{index}"] = nn.Conv2d(channels, filters, 3, padding=1, bias=False)

@@ -9,18 +9,9 @@ from torch import nn
 from margrave.core.errors import InputError
 from margrave.layers.centring import BatchCentring
 from margrave.layers.standardise import Standardise
-from margrave.models.classic import image_shape
+from margrave.models.inputs import Statistic, image_shape, standardiser
 from margrave.models.mirroring import mirror
 from margrave.models.registry import architecture
-
-Statistic = float | list[float]
-
-
-def standardiser(input_shape: tuple[int, ...], mean: Statistic, std: Statistic) -> Standardise:
-    layer = Standardise(mean, std)
-    if not {len(layer.mean), len(layer.std)} <= {1, input_shape[0]}:
-        raise InputError(f"mean and std need one value, or one for each of {input_shape[0]}.")
-    return layer
 
 
 def _dense_layers(*widths: int) -> list[nn.Module]:

@@ -8,10 +8,10 @@ from torch import nn
 
 from margrave import layers
 from margrave.core.errors import InputError
+from margrave.models.inputs import Statistic, standardiser
 from margrave.models.registry import architecture
 
 Size = Literal["tiny", "small", "medium", "large"]
-Statistic = float | list[float]
 
 # Width, depth, dense width and dense depth. "large" is the paper's BRONet-L; the rest are ours.
 SIZES = {
@@ -63,7 +63,7 @@ def bronet(
     dense_layer = dense_layer or ("cholesky" if has_backbone else layer)
     neck_layer: Literal["bro", "cholesky"] = "bro" if dense_layer == "bro" else "cholesky"
 
-    parts: dict[str, nn.Module] = {"standardise": _standardise(input_shape, mean, std)}
+    parts: dict[str, nn.Module] = {"standardise": standardiser(input_shape, mean, std)}
     features = math.prod(input_shape)
     if has_backbone:
         channels, *sides = input_shape
@@ -148,7 +148,7 @@ def lipconvnet(
         channels = 2 * stage_width
     features = channels * math.prod(math.ceil(side / 32) for side in sides)
     parts = OrderedDict(
-        standardise=_standardise(input_shape, mean, std),
+        standardise=standardiser(input_shape, mean, std),
         body=nn.Sequential(*body, nn.Flatten()),
         head=layers.NormalisedLinear(features, classes),
     )
@@ -159,13 +159,6 @@ def _check_widths(**widths: int) -> None:
     for name, width in widths.items():
         if width < 2 or width % 2:
             raise InputError(f"{name} must be even and 2 or more, for MaxMin; got {width}.")
-
-
-def _standardise(input_shape: tuple[int, ...], mean: Statistic, std: Statistic) -> nn.Module:
-    standardise = layers.Standardise(mean, std)
-    if not {len(standardise.mean), len(standardise.std)} <= {1, input_shape[0]}:
-        raise InputError(f"mean and std need 1 value or {input_shape[0]}, one for each channel.")
-    return standardise
 
 
 def _stem(channels: int, width: int, stride: int, *, orthogonal: bool) -> nn.Module:

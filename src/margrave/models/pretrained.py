@@ -16,7 +16,7 @@ from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.extras import require
 from margrave.core.progress import note
 from margrave.layers.standardise import Standardise
-from margrave.models.classic import image_shape
+from margrave.models.inputs import image_shape
 from margrave.models.patches import with_smaller_patches
 from margrave.models.registry import architecture
 

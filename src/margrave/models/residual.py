@@ -6,8 +6,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from margrave.core.errors import InputError
-from margrave.models.classic import image_shape
-from margrave.models.feedforward import Statistic, standardiser
+from margrave.models.inputs import Statistic, image_shape, standardiser
 from margrave.models.registry import architecture
 
 Activation = Literal["relu", "leaky_relu", "softplus", "silu"]

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from margrave.core.errors import InputError
-from margrave.layers.standardise import Standardise
-from margrave.models.classic import image_shape
+from margrave.models.inputs import Statistic, image_shape, standardiser
 from margrave.models.registry import architecture
 
 Size = Literal["small", "deit-tiny", "deit-small", "deit-base"]
@@ -88,8 +87,8 @@ def vit(
     width: int | None = None,
     depth: int | None = None,
     heads: int | None = None,
-    mean: float | list[float] = 0.0,
-    std: float | list[float] = 1.0,
+    mean: Statistic = 0.0,
+    std: Statistic = 1.0,
 ) -> nn.Module:
     """Build a pre-norm transformer with a class token; given dimensions override those of ``size``.
 
@@ -110,7 +109,7 @@ def vit(
         )
     rows, columns = (-(-side // patch) for side in sides)
     below, right = rows * patch - sides[0], columns * patch - sides[1]
-    standardise: nn.Module = Standardise(mean, std)
+    standardise: nn.Module = standardiser(input_shape, mean, std)
     if below or right:
         standardise = nn.Sequential(standardise, nn.ZeroPad2d((0, right, 0, below)))
     blocks = nn.Sequential(*(Block(width, heads, expansion, n == depth - 1) for n in range(depth)))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from margrave.attacks.losses import pick
-from margrave.objectives.limits import check_range
+from margrave.core.checks import check_range
 from margrave.objectives.step import TERMS, Step
 
 

@@ -7,10 +7,10 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from margrave.attacks.base import check_choice, check_count
+from margrave.core.checks import check_choice, check_count, check_range
 from margrave.core.errors import InputError
+from margrave.core.tensors import precise
 from margrave.lipschitz.estimates.estimator import Granularity, Method
-from margrave.objectives.limits import check_range
 from margrave.objectives.step import TERMS, Step
 
 Form = Literal["soft", "hard", "linear"]
@@ -56,7 +56,7 @@ class CRM:
             check_range(self, "bound", zero=False)
 
     def __call__(self, step: Step) -> Tensor:
-        logits = step.logits.to(torch.promote_types(step.logits.dtype, torch.float32))
+        logits = precise(step.logits)
         # A model without an estimate can still train with a constant; otherwise it fails below.
         with suppress(InputError):
             _log_estimates(step)

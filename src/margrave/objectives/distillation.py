@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from margrave.attacks.losses import pick
+from margrave.core.checks import check_range
 from margrave.core.errors import InputError
 from margrave.core.judging import count_classes, evaluation_mode, logits_of, placement
 from margrave.objectives.adversarial import divergence
-from margrave.objectives.limits import check_range
 from margrave.objectives.step import TERMS, Step
 
 

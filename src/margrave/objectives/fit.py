@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from margrave.core.errors import InputError, unknown
+from margrave.core.checks import check_choice
+from margrave.core.errors import InputError
+from margrave.core.tensors import precise
 from margrave.objectives.step import TERMS, Step
 
 
@@ -33,10 +35,9 @@ class Fit:
     smoothing: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.on not in ("clean", "adversarial"):
-            raise unknown("value for on:", self.on, ("clean", "adversarial"))
-        if self.margin not in (None, "none", "fixed", "emma"):
-            raise unknown("margin", str(self.margin), ("none", "fixed", "emma"))
+        check_choice("value for on:", self.on, ("clean", "adversarial"))
+        if self.margin is not None:
+            check_choice("margin", self.margin, ("none", "fixed", "emma"))
         if not (self.temperature > 0 and self.annealing >= 0 and 0 <= self.smoothing < 1):
             raise InputError(
                 f"{self} needs temperature above 0, annealing 0 or more and smoothing in [0, 1)."
@@ -48,7 +49,7 @@ class Fit:
 
     def __call__(self, step: Step) -> Tensor:
         logits = step.logits if self.on == "clean" else step.adversarial_logits
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = precise(logits)
         if self.margin in ("fixed", "emma"):
             logits = self._with_raised_rivals(logits, step)
         classes = logits.shape[1]

@@ -9,15 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from margrave.attacks.base import check_count
 from margrave.attacks.losses import Trial
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.pgd import start_points
 from margrave.attacks.pursuit import Pursuit, ascend
 from margrave.attacks.region import Region
 from margrave.core.caching import constant_weights
+from margrave.core.checks import check_count, check_range
 from margrave.core.judging import evaluation_mode, logits_of
-from margrave.objectives.limits import check_range
 from margrave.objectives.step import TERMS, Step
 
 
@@ -45,7 +44,7 @@ class LLR:
 
         with _one_function(step.model, step.inputs), torch.enable_grad():
             inputs = step.inputs.detach().requires_grad_()
-            losses = losses_of(logits_of(step.model, inputs.clone()))
+            losses = losses_of(logits_of(step.model, inputs))
             (gradient,) = torch.autograd.grad(losses.sum(), inputs, create_graph=True)
 
             def predicted(points: Tensor, gradient: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from margrave.objectives.limits import check_range
+from margrave.core.checks import check_range
 from margrave.objectives.step import TERMS, Step
 
 

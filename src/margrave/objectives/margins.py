@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from margrave.attacks.losses import margins
 from margrave.objectives.step import TERMS, Step
 
 
@@ -36,6 +37,4 @@ class CertificateRegularisation:
     weight: float = 0.1
 
     def __call__(self, step: Step) -> Tensor:
-        labels = step.labels[:, None]
-        best_rival = step.logits.scatter(1, labels, -torch.inf).amax(1, keepdim=True)
-        return -self.weight * (step.logits.gather(1, labels) - best_rival).relu().mean()
+        return -self.weight * margins(step.logits, step.labels).relu().mean()

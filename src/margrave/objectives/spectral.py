@@ -1,16 +1,16 @@
 """SpecFormer's penalty: Hu, Zheng, Wang, Leung, Wu and Xie, ECCV 2024, arXiv:2402.03317."""
 
-import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Generator, Tensor, nn
 
-from margrave.core.errors import InputError, unknown
+from margrave.core.checks import check_choice, check_range
+from margrave.core.errors import InputError
 from margrave.core.judging import full_precision
 from margrave.layers.attention.layouts import Projection, find_attention
 from margrave.objectives.step import TERMS, Step
@@ -37,16 +37,23 @@ class _Stack:
         self.heights = [len(each) for each in weights]
         count, _, columns = self._blocks(weights).shape
         strengths = [each for _, coefficients in members for each in coefficients]
-        self.strengths = torch.tensor(strengths, dtype=torch.float64).view(count, 1, 1)
+        self._strengths = torch.tensor(strengths, dtype=torch.float64).view(count, 1, 1)
+        self._weighted: tuple[float, Tensor] | None = None
         self.left = torch.randn(count, 1, rows, generator=random).double()
         self.right = torch.randn(count, 1, columns, generator=random).double()
         self.nudge = NUDGE * self.right
 
-    def weights(self) -> list[Tensor]:
-        return [each.weight for each in self.projections]
+    def weights(self) -> tuple[Tensor, ...]:
+        return tuple([each.weight for each in self.projections])
 
-    def _blocks(self, weights: Sequence[Tensor]) -> Tensor:
-        joined = torch.cat(list(weights))
+    def strengths(self, weight: float) -> Tensor:
+        """Return ``weight`` times each block's λ."""
+        if self._weighted is None or self._weighted[0] != weight:
+            self._weighted = weight, (weight * self._strengths).to(self.nudge)
+        return self._weighted[1]
+
+    def _blocks(self, weights: tuple[Tensor, ...]) -> Tensor:
+        joined = torch.cat(weights)
         blocks = joined.view(-1, self.rows, joined.shape[1])
         if self.cuts > 1:
             blocks = blocks.unflatten(2, (self.cuts, -1)).transpose(1, 2).flatten(0, 1)
@@ -58,12 +65,12 @@ class _Stack:
             blocks = blocks.unflatten(0, (-1, self.cuts)).transpose(1, 2)
         return blocks.reshape(sum(self.heights), -1).split_with_sizes(self.heights)
 
-    def images(self, weights: Sequence[Tensor], advance: bool) -> Tensor:
+    def images(self, weights: tuple[Tensor, ...], advance: bool) -> Tensor:
         """Return each W v, after one more iteration if asked."""
         blocks = self._blocks(weights)
         if self.nudge.device != blocks.device or self.nudge.dtype != blocks.dtype:
             self.left, self.right = self.left.to(blocks), self.right.to(blocks)
-            self.strengths, self.nudge = self.strengths.to(blocks), self.nudge.to(blocks)
+            self.nudge, self._weighted = self.nudge.to(blocks), None
         if not advance:
             return torch.bmm(self.right, blocks.mT)
         right = torch.baddbmm(self.nudge, self.left, blocks)
@@ -81,9 +88,9 @@ class _SumOfSquares(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stack: _Stack, advance: bool, t: float, *weights: Tensor) -> Tensor:
         images = stack.images(weights, advance)
-        scaled = (images * stack.strengths).mul_(t)
+        scaled = images * stack.strengths(t)
         ctx.saved = stack, scaled, stack.right
-        return (scaled * images).sum()
+        return scaled.view(-1).dot(images.view(-1))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -111,11 +118,8 @@ class SpectralPenalty:
     blocks: Blocks = "head"
 
     def __post_init__(self) -> None:
-        for name in ("weight", "query", "key", "value"):
-            if not 0 <= getattr(self, name) < math.inf:
-                raise InputError(f"{name} must be finite and 0 or more, not {getattr(self, name)}.")
-        if self.blocks not in ("head", "matrix", "reference"):
-            raise unknown("blocks", str(self.blocks), ("head", "matrix", "reference"))
+        check_range(self, "weight", "query", "key", "value")
+        check_choice("blocks", self.blocks, get_args(Blocks))
         self._model: nn.Module | None = None
         self._stacks: list[_Stack] = []
         self._early_state: Mapping[str, Any] | None = None

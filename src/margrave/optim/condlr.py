@@ -4,10 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from margrave.core.errors import InputError, TrainingError
+from margrave.core.tensors import precise
 from margrave.layers.low_rank.band import Centre, check_band, project_to_band
 from margrave.layers.low_rank.modules import LowRank
 from margrave.optim.registry import OPTIMIZERS
-from margrave.optim.unconstrained import Group, UnconstrainedSGD, orthonormalise, precise
+from margrave.optim.unconstrained import Group, UnconstrainedSGD, orthonormalise
 
 # Before its first projection S may be singular. Directions this much weaker do not move U or V.
 NEGLIGIBLE = 1e-3

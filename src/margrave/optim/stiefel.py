@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from margrave.core.errors import InputError
+from margrave.core.tensors import precise
 from margrave.layers.low_rank.convert import planned_ranks
 from margrave.optim.registry import OPTIMIZERS
-from margrave.optim.unconstrained import Group, UnconstrainedSGD, orthonormalise, precise
+from margrave.optim.unconstrained import Group, UnconstrainedSGD, orthonormalise
 
 CAYLEY_ITERATIONS = 4
 STEPS_BETWEEN_REPAIRS = 100

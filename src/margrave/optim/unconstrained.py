@@ -91,11 +91,6 @@ class UnconstrainedSGD(Optimizer):
         return state["momentum_buffer"].mul_(group["momentum"]).add_(gradient)
 
 
-def precise(tensor: Tensor) -> Tensor:
-    """Return the tensor in float32 or better, as QR and SVD need."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def orthonormalise(matrix: Tensor) -> Tensor:
     """Return the Q of the thin QR whose R has no negative diagonal entry."""
     q, r = torch.linalg.qr(matrix)

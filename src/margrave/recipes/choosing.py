@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from margrave.core.errors import InputError
+from margrave.core.threat import unit_name
 from margrave.data.loading import moments
 from margrave.data.split import Data
 from margrave.recipes.schema import VERSION
@@ -36,11 +37,10 @@ def choose_recipe(data: Data) -> tuple[Tables, str]:
     }
     shape = "×".join(map(str, data.input_shape))
     inputs = f"images of {shape}" if is_image else f"examples with {shape} features"
-    units = "raw input units" if data.scale is None else "training-set standard deviations"
     return tables, (
         f"Picked for {len(data.train):,} training {inputs} in {len(data.classes):,} classes: a "
         f"small {'convolutional' if is_image else 'dense'} BRONet, the Logit Annealing loss, "
-        f"{train['epochs']} epochs, and the l2 radius {radius:.4g} in {units}."
+        f"{train['epochs']} epochs, and the l2 radius {radius:.4g} in {unit_name(data.scale)}."
     )
 
 

@@ -16,7 +16,7 @@ from margrave.graph.operators import Affine, Concat
 from margrave.graph.rounding import lengths
 from margrave.lipschitz.gains import Gain
 from margrave.relaxation.ball import Ball
-from margrave.relaxation.bends import Bend, dot
+from margrave.relaxation.bends import Bend, Kinks, dot
 
 Record = TypeVar("Record", Ball, Bend)
 
@@ -36,6 +36,10 @@ class Neighbourhood:
     slack: list[Tensor]
     bends: dict[int, Bend]
     ranges: dict[int, tuple[Tensor, Tensor]]
+
+    @property
+    def kinks(self) -> dict[int, Kinks]:
+        return {index: bend for index, bend in self.bends.items() if isinstance(bend, Kinks)}
 
     def take(self, examples: Any, dtype: torch.dtype = torch.float64) -> "Neighbourhood":
         """Select examples. Any type but float64 is for searching, and proves nothing."""

@@ -36,7 +36,7 @@ class _Knobs:
 class Quadratic:
     def start(self, area: Neighbourhood, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Begin at the linearisation around the clean input, with v its worst change."""
-        kinks, pending, norms = _kinks(area), {area.graph.last: rows[:, None]}, {}
+        kinks, pending, norms = area.kinks, {area.graph.last: rows[:, None]}, {}
         for index in range(area.graph.last, 0, -1):
             if index not in pending:
                 continue
@@ -64,7 +64,7 @@ class Quadratic:
         return parameters
 
     def bound(self, area: Neighbourhood, rows: Tensor, parameters: Tensor) -> Tensor:
-        graph, kinks = area.graph, _kinks(area)
+        graph, kinks = area.graph, area.kinks
         sizes = [n for bend in kinks.values() for n in (*[bend.centre.shape[1]] * 3, 1, 1)]
         first, *rest = parameters.split([graph.nodes[0].size, *sizes], 1)
         knobs = {index: _Knobs(*rest[5 * i : 5 * i + 5]) for i, index in enumerate(kinks)}
@@ -103,10 +103,6 @@ class Quadratic:
         stacked = torch.cat(terms, 1)
         bound = stacked.sum(1) - gamma(len(terms) + 2) * stacked.detach().abs().sum(1)
         return bound.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-
-
-def _kinks(area: Neighbourhood) -> dict[int, Kinks]:
-    return {index: bend for index, bend in area.bends.items() if isinstance(bend, Kinks)}
 
 
 def _per_entry(norms: Tensor, like: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from margrave.graph.rounding import TINY, gamma, lengths
-from margrave.relaxation.bends import Kinks
 from margrave.relaxation.neighbourhood import Neighbourhood
 
 MOST_ENTRIES = 3 * 10**7
@@ -30,8 +29,7 @@ class Problem:
 
 def reduced(area: Neighbourhood, row: Tensor, most: int) -> tuple[Problem, float, float] | None:
     """Write the target and the unstable z in terms of u. Return the target's unit and error too."""
-    nodes = area.graph.nodes
-    kinks = {i: bend for i, bend in area.bends.items() if isinstance(bend, Kinks)}
+    nodes, kinks = area.graph.nodes, area.kinks
     places = {i: bend.unstable[0].nonzero()[:, 0] for i, bend in kinks.items()}
     k = sum(map(len, places.values()))
     fits = 0 < k <= min(most, MOST_ENTRIES // max(node.size for node in nodes))

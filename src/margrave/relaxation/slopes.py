@@ -3,18 +3,17 @@
 import torch
 from torch import Tensor
 
-from margrave.relaxation.bends import Kinks
 from margrave.relaxation.neighbourhood import Neighbourhood
 
 
 class Slopes:
     def start(self, area: Neighbourhood, rows: Tensor) -> tuple[Tensor, Tensor]:
-        choices = [bend.default_choices for bend in _kinks(area).values()]
+        choices = [bend.default_choices for bend in area.kinks.values()]
         parameters = torch.cat([rows[:, :0], *choices], 1)
         return parameters, torch.full_like(parameters, 0.25)
 
     def bound(self, area: Neighbourhood, rows: Tensor, parameters: Tensor) -> Tensor:
-        kinks = _kinks(area)
+        kinks = area.kinks
         sizes = [bend.centre.shape[1] for bend in kinks.values()]
         choices = (
             dict(zip(kinks, parameters[:, None].split(sizes, 2), strict=True)) if kinks else {}
@@ -23,7 +22,3 @@ class Slopes:
 
     def project(self, parameters: Tensor) -> Tensor:
         return parameters.clamp_(0, 1)
-
-
-def _kinks(area: Neighbourhood) -> dict[int, Kinks]:
-    return {index: bend for index, bend in area.bends.items() if isinstance(bend, Kinks)}

@@ -1,16 +1,14 @@
 """The report's section on attention: how steep each layer is, and where it looks."""
 
-import base64
-import io
 from collections.abc import Sequence
 
 import numpy as np
 from markupsafe import Markup
 from matplotlib import colormaps
 from matplotlib.ticker import MaxNLocator
-from PIL import Image
 
 from margrave.core.files import check_version
+from margrave.core.pictures import png_text
 from margrave.reporting.drawing import PALETTE, log_scale, plot, render
 from margrave.reporting.entry import Record
 
@@ -60,16 +58,9 @@ def _pictures(example: Record) -> dict[str, dict[str, str]]:
     pictures: dict[str, dict[str, str]] = {kind: {} for kind in sides}
     for kind, side in sides.items():
         if side["picture"] is not None:
-            pixels = np.array(side["picture"], dtype=np.uint8)
-            pictures[kind]["input"] = _png(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+            pictures[kind]["input"] = png_text(np.array(side["picture"], dtype=np.uint8))
         for depth, values in side["maps"].items():
             brightest = max(np.array(each["maps"][depth], float).max() for each in sides.values())
             shares = np.array(values, float) / (brightest or 1)
-            pictures[kind][f"layer {depth}"] = _png(colormaps["magma"](shares, bytes=True))
+            pictures[kind][f"layer {depth}"] = png_text(colormaps["magma"](shares, bytes=True))
     return pictures
-
-
-def _png(pixels: np.ndarray) -> str:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()

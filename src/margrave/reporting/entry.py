@@ -85,10 +85,9 @@ class Entry:
             counts.setdefault(label, Counter())[outcome] += 1
 
         def held(label: int) -> tuple[float, float]:
-            each = counts[label]
-            return (each["certified"] + each["open"]) / each.total(), each[
-                "certified"
-            ] / each.total()
+            certified, still_open = counts[label]["certified"], counts[label]["open"]
+            total = counts[label].total()
+            return (certified + still_open) / total, certified / total
 
         order = sorted(counts) if len(counts) <= MOST_CLASSES else sorted(counts, key=held)
         return [(self.class_name(label), counts[label]) for label in order]

@@ -16,8 +16,6 @@ from margrave.reporting.curves import comparison_plot, radius_plot, training_plo
 from margrave.reporting.drawing import PALETTE, render
 from margrave.reporting.entry import MOST_CLASSES, Entry, Record
 
-__all__ = ["Entry", "write_report"]
-
 # Each is a module of this package that offers ``section(analysis, history) -> str``.
 ANALYSES = ("low_rank", "attention")
 

@@ -13,7 +13,7 @@ from margrave.certificates.record import Certificate
 from margrave.core.collectives import is_main, on_main
 from margrave.core.files import write_json, write_tensors
 from margrave.core.judging import to_model
-from margrave.core.threat import Threat
+from margrave.core.threat import Threat, unit_name
 from margrave.data.split import Data, Split
 from margrave.layers.attention import analysis as attention
 from margrave.layers.low_rank import diagnostics as low_rank
@@ -88,9 +88,7 @@ class Judge:
             "data": self.data.source,
             "norm": self.threat.norm,
             "radius": self.threat.radius,
-            "units": "raw input units"
-            if self.threat.scale is None
-            else "training-set standard deviations",
+            "units": unit_name(self.threat.scale),
             "effort": effort,
             "examples": examples,
         }

@@ -12,7 +12,7 @@ from margrave.core.errors import InputError, UnboundedError
 from margrave.core.judging import count_classes, judging, logits_of, to_model
 from margrave.core.progress import note
 from margrave.core.registry import checked_options
-from margrave.core.threat import Effort, Norm, Threat
+from margrave.core.threat import Effort, Norm, Threat, unit_name
 from margrave.data.loading import load_data, reading_options
 from margrave.data.unlabelled import read_unlabelled
 from margrave.runs.subject import Subject
@@ -54,7 +54,7 @@ def predictions(
         answer = {"class": classes[label] if classes else str(label), "label": label}
         answer = dict.fromkeys(answer) if abstains else answer
         rows.append({"input": name, **answer, "radius": reach, "abstained": abstains})
-    units = "raw input units" if threat.scale is None else "training-set standard deviations"
+    units = unit_name(threat.scale)
     return {"norm": threat.norm, "radius": radius, "units": units, "predictions": rows}
 
 

@@ -9,7 +9,8 @@ from margrave.certificates.record import Certificate
 from margrave.core.collectives import on_main
 from margrave.core.errors import InputError
 from margrave.core.files import read_json
-from margrave.reporting.page import Entry, write_report
+from margrave.reporting.entry import Entry
+from margrave.reporting.page import write_report
 from margrave.runs.folder import VERSION, RunFolder
 from margrave.runs.results import Results
 from margrave.runs.training import Run

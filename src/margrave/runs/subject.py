@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from margrave.core.devices import choose_device
 from margrave.core.errors import InputError
 from margrave.core.registry import checked_options
+from margrave.core.tensors import raw_bytes
 from margrave.core.threat import Threat
 from margrave.data.labels import relabel
 from margrave.data.loading import load_data
@@ -79,9 +79,7 @@ class Subject:
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for tensor in (*self.model.parameters(), *self.model.buffers()):
-            digest.update(
-                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-            )
+            digest.update(raw_bytes(tensor))
         return digest.hexdigest()
 
 

@@ -17,7 +17,7 @@ from margrave.core.extras import require
 from margrave.core.files import write_tensors
 from margrave.core.progress import note
 from margrave.core.schema import validated
-from margrave.core.threat import Threat
+from margrave.core.threat import Threat, check_threat
 from margrave.data.augmentation import Augmentation
 from margrave.data.loading import load_like
 from margrave.data.split import Data, Split, as_split, hold_out
@@ -64,8 +64,7 @@ def train(
     """
     checked = validated(Settings, settings)
     augmentation = validated(Augmentation, augment or {}, "augment.")
-    if not isinstance(threat, Threat):
-        raise InputError(f'threat must be a Threat, such as Threat("l2", 0.5), not {threat!r}.')
+    check_threat(threat)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("The model has no parameters to train.")
     if resume and out is None:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from margrave.core import collectives
 from margrave.core.errors import TrainingError
+from margrave.core.judging import seed_model
 from margrave.core.threat import Threat
 from margrave.objectives.objective import Objective
 from margrave.objectives.step import Progress
@@ -76,9 +77,7 @@ class Stepper:
     def _reseed(self, step: int) -> Generator:
         """Make dropout and attacks a function of the step, so no random state needs saving."""
         numbers = self.settings.seed, step, collectives.rank()
-        torch.default_generator.manual_seed(seed_for(*numbers, 0))
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed_for(*numbers, 0))
+        seed_model(self.device, seed_for(*numbers, 0))
         return Generator().manual_seed(seed_for(*numbers, 1))
 
     def _check_and_clip(self, loss: Tensor, progress: Progress) -> None:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from margrave.core.tensors import per_axis
 from margrave.graph.maps import Dense
 from margrave.graph.operators import Affine, Pool
 from margrave.graph.rules.activations import extreme_of_two
 from margrave.graph.rules.arithmetic import affine, reduced_last
-from margrave.graph.rules.table import Call, per_axis, rule
+from margrave.graph.rules.table import Call, rule
 from margrave.graph.signals import Builder, Refusal, Signal, owners
 
 LONGEST_AXIS = 8192

@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from margrave.core.fourier import centred
+from margrave.core.tensors import per_axis
 from margrave.graph.convolutions import Convolution
 from margrave.graph.maps import Dense, Fourier
 from margrave.graph.operators import Affine
 from margrave.graph.rules.arithmetic import affine
-from margrave.graph.rules.table import Call, per_axis, rule
+from margrave.graph.rules.table import Call, rule
 from margrave.graph.signals import Builder, Refusal, Signal, constant, for_one_example, owners
 
 ATTENTION = (

@@ -53,8 +53,3 @@ def rule(*names: str) -> Callable[[Callable[[Call], Any]], Callable[[Call], Any]
         return translate
 
     return register
-
-
-def per_axis(value: Any, axes: int) -> list[int]:
-    values = [value] if isinstance(value, int) else list(value)
-    return values * axes if len(values) == 1 else values

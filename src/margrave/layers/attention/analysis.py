@@ -11,10 +11,11 @@ from torch.nn import functional as F
 
 from margrave.core.errors import InputError, UnboundedError
 from margrave.core.judging import judging, logits_of, to_model
+from margrave.core.tensors import exact
 from margrave.core.threat import Threat
 from margrave.layers.attention.heads import Heads, spectral_norms
 from margrave.layers.attention.layouts import Attention, Projection, survey
-from margrave.layers.attention.replay import Call, exact, record_calls
+from margrave.layers.attention.replay import Call, record_calls
 
 EXAMPLES = 4
 # Beyond this many weights in one query map, a single example keeps the analysis quick.

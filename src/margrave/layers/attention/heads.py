@@ -6,6 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from margrave.core.tensors import singular_values
+
 
 @dataclass(frozen=True)
 class Heads:
@@ -67,7 +69,4 @@ class Heads:
 
 
 def spectral_norms(matrices: Tensor) -> Tensor:
-    """Return each matrix's largest singular value, from a full decomposition in float64."""
-    exact = matrices.detach().to("cpu", torch.float64)
-    gram = exact @ exact.mT if exact.shape[-2] <= exact.shape[-1] else exact.mT @ exact
-    return torch.linalg.eigvalsh(gram)[..., -1].clamp(min=0).sqrt().to(matrices)
+    return singular_values(matrices)[..., 0].to(matrices)

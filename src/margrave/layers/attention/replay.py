@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from margrave.core.errors import UnboundedError
+from margrave.core.tensors import exact
 from margrave.layers.attention.heads import Heads
 from margrave.layers.attention.layouts import Attention, Projection
 
@@ -100,10 +101,6 @@ class Call:
                 expected = expected + exact(bias)
         slack = AGREEMENT.get(point.dtype, HALF_AGREEMENT) * expected.norm()
         return actual.shape == expected.shape and bool((actual - expected).norm() <= slack)
-
-
-def exact(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", torch.float64)
 
 
 def record_calls(model: nn.Module, layers: Sequence[Attention], inputs: Tensor) -> dict[str, Call]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from margrave.core.judging import judging, logits_of, to_model
+from margrave.core.tensors import exact, singular_values
 from margrave.layers.low_rank.convert import factor_weights, rank_for
 from margrave.layers.low_rank.modules import Convolution, LowRank
 
@@ -26,23 +27,21 @@ def weight_layers(model: nn.Module) -> dict[str, Layer]:
 
 
 @torch.no_grad()
-def singular_values(layer: Layer) -> Tensor:
-    """Return those of the flattened weight, largest first; a low-rank layer has only its rank's."""
+def spectrum(layer: Layer) -> Tensor:
+    """Return the flattened weight's singular values; a low-rank layer has only its rank's."""
     if isinstance(layer, LowRank):
-        outer, inner = (each.to("cpu", torch.float64) for each in layer.live_factors())
+        outer, inner = (exact(each) for each in layer.live_factors())
         matrix = torch.linalg.qr(outer, mode="r").R @ torch.linalg.qr(inner, mode="r").R.T
     else:
-        matrix = layer.weight.flatten(1).to("cpu", torch.float64)
+        matrix = exact(layer.weight.flatten(1))
     if not matrix.isfinite().all():
         return matrix.new_full((min(matrix.shape),), math.nan)
-    # The Gram matrix is far quicker than an SVD, and resolves condition numbers up to 1e7.
-    gram = matrix @ matrix.T if len(matrix) <= matrix.shape[1] else matrix.T @ matrix
-    return torch.linalg.eigvalsh(gram).clamp(min=0).sqrt().flip(0)
+    return singular_values(matrix)
 
 
 def condition_metrics(layers: dict[str, Layer]) -> dict[str, float]:
     """Return each layer's condition number and the largest, under the names that logs use."""
-    numbers = {f"condition/{name}": _ratio(singular_values(each)) for name, each in layers.items()}
+    numbers = {f"condition/{name}": _ratio(spectrum(each)) for name, each in layers.items()}
     return numbers | {"largest_condition": max(numbers.values(), default=1.0)}
 
 
@@ -98,7 +97,7 @@ def _count_uses(
 
 
 def _describe(name: str, layer: Layer, uses: int) -> dict[str, Any]:
-    values = singular_values(layer)
+    values = spectrum(layer)
     rank = len(values)
     rows, *rest = layer.weight_shape if isinstance(layer, LowRank) else layer.weight.shape
     columns = math.prod(rest)

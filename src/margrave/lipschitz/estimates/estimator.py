@@ -7,7 +7,8 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from margrave.core.errors import InputError, unknown
+from margrave.core.checks import check_choice
+from margrave.core.errors import InputError
 from margrave.core.judging import full_precision, to_model
 from margrave.lipschitz.estimates.network import network_of
 from margrave.lipschitz.estimates.nodes import Nonlinear
@@ -53,12 +54,8 @@ class Estimate:
 
         Each layer's gradient is shared among its ``directions`` leading singular directions.
         """
-        for kind, name, choices in (
-            ("bound", bound, get_args(Method)),
-            ("granularity", granularity, get_args(Granularity)),
-        ):
-            if name not in choices:
-                raise unknown(kind, name, choices)
+        check_choice("bound", bound, get_args(Method))
+        check_choice("granularity", granularity, get_args(Granularity))
         hidden = self._products(bound, directions)
         head = self._products("naive", 1) if granularity == "shortcut" else hidden
         with torch.set_grad_enabled(self._with_gradients), full_precision(self._one.device):

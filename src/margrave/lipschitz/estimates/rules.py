@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from margrave.core.judging import evaluation_mode
-from margrave.core.threat import per_example
+from margrave.core.tensors import per_axis, per_example
 from margrave.lipschitz.estimates.nodes import Linear, Node, Nonlinear, Number, gain
 from margrave.lipschitz.estimates.recording import Call, Weights, varies
 
@@ -230,14 +229,9 @@ def _nonexpansive(call: Call, inputs: tuple[Node, ...]) -> Node:
 def _pooled(call: Call, inputs: tuple[Node, ...]) -> Node:
     """An input lies in at most this many windows; the constant is the square root of that."""
     axes, is_lp = int(call.name[-2]), call.name.startswith("lp")
-
-    def per_axis(value: Any) -> list[int]:
-        values = [value] if isinstance(value, int) else list(value)
-        return values * (axes // len(values))
-
-    kernel = per_axis(call.argument(1 + is_lp, "kernel_size"))
-    stride = per_axis(call.argument(2 + is_lp, "stride") or kernel)
-    dilation = per_axis(1 if is_lp else call.argument(4, "dilation", 1))
+    kernel = per_axis(call.argument(1 + is_lp, "kernel_size"), axes)
+    stride = per_axis(call.argument(2 + is_lp, "stride") or kernel, axes)
+    dilation = per_axis(1 if is_lp else call.argument(4, "dilation", 1), axes)
     windows = math.prod(
         math.ceil(k * math.gcd(s, d) / s) for k, s, d in zip(kernel, stride, dilation, strict=True)
     )

@@ -8,6 +8,8 @@ Sharing the gradient among them removes that noise.
 import torch
 from torch import Tensor
 
+from margrave.core.tensors import precise
+
 # Shares are those of the Schatten norm of this order: a value 5% below the top gets a fifth.
 ORDER = 32
 
@@ -23,7 +25,7 @@ def orthonormal(vectors: Tensor) -> Tensor:
     if len(vectors) == 1:
         return vectors
     flat = vectors.reshape(len(vectors), -1)
-    wide = flat.to(torch.promote_types(flat.dtype, torch.float32))
+    wide = precise(flat)
     return torch.linalg.qr(wide.T).Q.T.to(vectors.dtype).reshape(vectors.shape)
 
 
@@ -34,7 +36,7 @@ def leading_norm(images: Tensor) -> Tensor:
     """
     if len(images) == 1:
         return images.norm()
-    wide = images.to(torch.promote_types(images.dtype, torch.float32))
+    wide = precise(images)
     tiny = torch.finfo(wide.dtype).tiny
     gram = wide @ wide.T
     squares, rotation = torch.linalg.eigh(gram.detach().nan_to_num(0.0, 0.0, 0.0))
