@@ -77,6 +77,7 @@ def test_fast_path_matches_the_direct_formula(
     before, after, size, stride, image, batch, boundary, training, monkeypatch
 ):
     monkeypatch.setattr("margrave.layers.spectra.BYTES_IN_A_BAND", 1000)
+    monkeypatch.setattr("margrave.layers.spectra.FEWEST_IN_A_BAND", 2)
     layer = BROConv2d(before, after, size, stride, boundary=boundary).double().train(training)
     scrambled(layer)
     images = torch.randn(batch, before, *image, dtype=torch.float64, requires_grad=True)

@@ -18,14 +18,8 @@ from margrave.core.fourier import Window, reflect
 from margrave.core.judging import full_precision
 from margrave.layers.autodiff import is_plain_backward
 from margrave.layers.orthogonalizers import orthonormal_rows, widened
-from margrave.layers.spectra import (
-    FastTransform,
-    Symbol,
-    Transform,
-    bands,
-    half_spectrum,
-    transform_for,
-)
+from margrave.layers.spectra import Symbol, bands, half_spectrum
+from margrave.layers.transforms import Transform, transform_for
 from margrave.layers.whitening import kernel_ridge, whiteners
 
 Watcher = Callable[[slice, Tensor, Tensor], None]
@@ -47,7 +41,7 @@ class Reflector:
     """
 
     window: Window
-    transform: Transform | FastTransform
+    transform: Transform
     symbol: Symbol
     whitener: Tensor
     basis: Tensor | None
@@ -72,18 +66,25 @@ class Reflector:
 
     def reflect(self, images: Tensor, bias: Tensor | None, watch: Watcher | None) -> Tensor:
         """Reflect the images. ``watch`` sees each band's spectra ``x - a W*`` and its a."""
-
-        def project(band: slice, spectra: Tensor) -> None:
-            basis = _as_pairs(self.symbol[band] if self.basis is None else self.basis[band])
-            coefficients = self._coefficients(spectra @ basis, band)
-            spectra.baddbmm_(coefficients, basis.mT, alpha=-1)
-            if watch:
-                watch(band, spectra, coefficients)
-
         pixels = images.permute(3, 2, 0, 1).contiguous()
-        # x - 2 a W* is 2 (x - a W*) - x, and cropping undoes padding, so x stays in pixels.
-        outputs = -pixels if bias is None else bias - pixels
-        self.transform.filter(pixels, project, outputs)
+        spectra = pixels.new_empty(len(self.whitener), 2, *pixels.shape[2:])
+        groups = bands(spectra.movedim(2, 0))
+        for group in groups:
+            spectra[:, :, group] = self.transform.forward(pixels[:, :, group])
+        for band in bands(spectra):
+            rows = spectra[band].flatten(1, 2)
+            basis = _as_pairs(self.symbol[band] if self.basis is None else self.basis[band])
+            coefficients = self._coefficients(rows @ basis, band)
+            rows.baddbmm_(coefficients, basis.mT, alpha=-1)
+            if watch:
+                watch(band, rows, coefficients)
+        outputs = torch.empty_like(pixels)
+        for group in groups:
+            # x - 2 a W* is 2 (x - a W*) - x, and cropping undoes padding, so x stays in pixels.
+            halfway = self.transform.inverse(spectra[:, :, group])
+            if bias is not None:
+                halfway.add_(bias, alpha=0.5)
+            torch.lerp(pixels[:, :, group], halfway, 2.0, out=outputs[:, :, group])
         return outputs.permute(2, 3, 1, 0)
 
     def _coefficients(self, planes: Tensor, band: slice) -> Tensor:
