@@ -16,6 +16,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from margrave import layers
+from margrave.core.memory import keep_freed_memory
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from direct_bro import direct_bro
@@ -127,7 +128,14 @@ def main():
     parser.add_argument("--plot", type=Path, help="where to draw --families")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument(
+        "--release-memory",
+        action="store_true",
+        help="leave glibc's defaults, as your own loop does",
+    )
     given = parser.parse_args()
+    if not given.release_memory:
+        keep_freed_memory()  # As training does. It serves every stack alike.
     chosen = given.only or (FAMILIES if given.families else ["bro", "direct", "orthogonium"])
     names = ["plain", *chosen]
     shapes = dict.fromkeys(BY_WIDTH + BY_SIDE if given.families else PEER_SHAPES)

@@ -3,9 +3,7 @@
 Commands import torch only when they run, so that ``--help`` answers at once.
 """
 
-import ctypes
 import os
-import platform
 import sys
 import warnings
 from typing import Annotated, Any
@@ -16,6 +14,7 @@ from margrave import __version__
 from margrave.cli import audit, certify, export, predict, recipes, report, run, sweep, train
 from margrave.cli.output import BAD_INPUT, BROKEN_CERTIFICATE
 from margrave.core.errors import MargraveError, MargraveWarning, SoundnessError
+from margrave.core.memory import keep_freed_memory
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -49,22 +48,13 @@ def margrave(
     """Train robust classifiers, prove how robust they are, and attack them to check."""
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from unmapping each large tensor: page faults cost up to 40% of a CPU step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**25)
-
-
 def _tell(message: str) -> None:
     if os.environ.get("LOCAL_RANK", "0") == "0":
         print(message, file=sys.stderr)
 
 
 def main() -> None:
-    _keep_freed_memory()
+    keep_freed_memory()
     usual = warnings.showwarning
 
     def show_warning(message: Any, category: type[Warning], *rest: Any, **options: Any) -> None:

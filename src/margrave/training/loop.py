@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from margrave.core import collectives
 from margrave.core.errors import InputError
 from margrave.core.judging import count_classes, own_random_state, to_model
+from margrave.core.memory import keep_freed_memory
 from margrave.core.progress import note, progress
 from margrave.core.threat import Threat
 from margrave.data.split import Split
@@ -90,6 +91,7 @@ class Trainer:
 
     def fit(self, checkpoints: Checkpoints | None, after_epoch: Callable[[History], None]) -> None:
         """Train to the end, and leave the model in evaluation mode with the chosen weights."""
+        keep_freed_memory()
         if checkpoints and (state := collectives.on_main(checkpoints.load)):
             self._restore(state)
             note(f"Resuming at step {self.position.step + 1} of {self.steps}.")
