@@ -1,4 +1,4 @@
-"""What the CondLR and SpecFormer tables share: train a variant of a recipe, and attack it."""
+"""What the tables of short runs share: train a variant of a recipe, and attack it."""
 
 import argparse
 import tempfile

@@ -2,18 +2,18 @@
 
 import statistics
 
-from recipe_variants import Variants, accuracy, parser_for, print_heading
+from recipe_variants import Variants, accuracy, masking, parser_for, print_heading
 
 import margrave as mg
 
 # Changes to mnist-at, by the shape of the data's images.
 SHORT_RUNS = {
-    (1, 28, 28): {"train.limit": 8_000, "train.epochs": 1, "optimizer.lr": 0.004},
+    (1, 28, 28): {"train.epochs": 2},
     (3, 32, 32): {
-        "train.limit": 8_000,
-        "train.epochs": 1,
-        "train.radius_schedule": [[0.0, 1.0]],
-        "optimizer.lr": 0.0005,
+        "train.limit": 20_000,
+        "train.epochs": 3,
+        "train.radius_schedule": [[0.0, 0.0], [0.5, 1.0]],
+        "optimizer.lr": 0.001,
         "threat.radius": "8/255",
         "model.mean": 0.5,
         "model.std": 0.25,
@@ -22,18 +22,18 @@ SHORT_RUNS = {
 
 
 def main():
-    parser = parser_for(__doc__, limit=200)
+    parser = parser_for(__doc__, limit=500)
     parser.add_argument("--taus", type=int, nargs="+", default=[0, 1, 3])
-    parser.add_argument("--effort", default="quick", help="of the audits")
+    parser.add_argument("--effort", default="default", help="of the audits")
     parser.add_argument("--epochs", type=int, help="train this long on all the data instead")
     options = parser.parse_args()
     variants = Variants("mnist-at", options)
     test = variants.data.test
-    changes = SHORT_RUNS[variants.data.input_shape] | {"train.attacked_examples": 100}
+    changes = SHORT_RUNS[variants.data.input_shape] | {"train.select": "last"}
     if options.epochs:
         changes |= {"train.limit": "unset", "train.epochs": options.epochs}
 
-    print_heading("τ", "Clean", "Audited", "Mean steps", "Wall s", "CPU s")
+    print_heading("τ", "Clean", "Audited", "Masking", "Mean steps", "Wall s")
     for tau in [*options.taus, None]:
         label = "plain" if tau is None else str(tau)
         stop = {} if tau is None else {"objective.adversary.stop_after": tau}
@@ -41,10 +41,10 @@ def main():
         model, threat = mg.load(run.folder), mg.Threat("linf", recipe.threat.radius)
         audit = mg.audit(model, test.subset(slice(options.limit)), threat, effort=options.effort)
         steps = statistics.fmean(row["attack_steps"] for row in run.history)
-        wall, cpu = (sum(row[key] for row in run.history) for key in ("seconds", "cpu_seconds"))
+        seconds = sum(row["seconds"] for row in run.history)
         print(
             f"| {label} | {accuracy(model, test):.1%} | {audit.attacked_accuracy:.1%} "
-            f"| {steps:.1f} | {wall:.0f} | {cpu:.0f} |",
+            f"| {masking(audit)} | {steps:.1f} | {seconds:.0f} |",
             flush=True,
         )
 
