@@ -22,7 +22,7 @@ TRAINING = {
 
 def main():
     parser = parser_for(__doc__, limit=500)
-    parser.add_argument("--weights", type=float, nargs="+", default=[0, 100])
+    parser.add_argument("--weights", type=float, nargs="+", default=[0, 1, 100, 10_000])
     parser.add_argument("--training", choices=TRAINING, nargs="+", default=list(TRAINING))
     options = parser.parse_args()
     variants = Variants("mnist-specformer", options)

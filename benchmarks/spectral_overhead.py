@@ -8,37 +8,56 @@ import time
 import torch
 from torch.nn import functional as F
 
+from margrave.core.memory import keep_freed_memory
 from margrave.models.transformer import vit
 from margrave.objectives.spectral import SpectralPenalty
 
 MNIST, IMAGENET = (1, 28, 28), (3, 224, 224)
 # Name, input shape, options, batch size, pairs of steps.
 CASES = (
-    ("small", MNIST, {}, 8, 1000),
-    ("small, as in mnist-specformer", MNIST, {"patch": 7, "depth": 2}, 128, 300),
-    ("DeiT-Tiny", IMAGENET, {"size": "deit-tiny"}, 8, 60),
+    ("small", MNIST, {}, 8, 500),
+    ("small, as in mnist-specformer", MNIST, {"patch": 7, "depth": 2}, 128, 200),
+    ("DeiT-Tiny", IMAGENET, {"size": "deit-tiny"}, 8, 25),
 )
 
 
 def measure(shape, options, batch, pairs):
-    """Return the median seconds of a step, and what the penalty adds in each pair, in order."""
+    """Return the seconds of a step, of the penalty's parts in one, and each pair's difference."""
     model, penalty = vit(shape, 10, **options), SpectralPenalty()
     optimizer = torch.optim.Adam(model.parameters())
     inputs, labels = torch.rand(batch, *shape), torch.randint(10, (batch,))
 
-    def step(penalised):
+    def step(extra):
         start = time.perf_counter()
         optimizer.zero_grad()
         loss = F.cross_entropy(model(inputs), labels)
-        (loss + penalty(model) if penalised else loss).backward()
+        (loss + penalty(model) if extra else loss).backward()
         optimizer.step()
         return time.perf_counter() - start
 
+    def parts():
+        """Time the penalty where a step runs it, with caches as cold, and with its own backward."""
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(inputs), labels)
+        start = time.perf_counter()
+        value = penalty(model)
+        forward = time.perf_counter() - start
+        loss.backward()
+        start = time.perf_counter()
+        value.backward()
+        backward = time.perf_counter() - start
+        optimizer.step()
+        return forward + backward
+
     step(True)
-    # The order within a pair alternates, so that drift favours neither.
-    times = [{each: step(each) for each in (i % 2 == 0, i % 2 == 1)} for i in range(pairs)]
-    plain = statistics.median(each[False] for each in times)
-    return plain, sorted(each[True] - each[False] for each in times)
+    plain, inside, differences = [], [], []
+    for index in range(pairs):
+        # The order within a pair alternates, so that drift favours neither.
+        times = {each: step(each) for each in (index % 2 == 0, index % 2 == 1)}
+        plain.append(times[False])
+        differences.append(times[True] - times[False])
+        inside.append(parts())
+    return statistics.median(plain), statistics.median(inside), sorted(differences)
 
 
 def median_interval(ordered):
@@ -52,13 +71,16 @@ def main():
     parser.add_argument("--repeats", type=float, default=1, help="a factor on the number of steps")
     repeats = parser.parse_args().repeats
     torch.manual_seed(0)
-    print("| Model | Batch | Step (ms) | Added by the penalty | Its 95% interval |")
+    keep_freed_memory()
+    print(
+        "| Model | Batch | Step (ms) | The penalty, timed inside it | Steps with less steps without (95% interval) |"
+    )
     print("|---|---|---|---|---|")
     for name, shape, options, batch, pairs in CASES:
-        step, added = measure(shape, options, batch, max(1, round(repeats * pairs)))
+        step, inside, added = measure(shape, options, batch, max(1, round(repeats * pairs)))
         low, high = (end / step for end in median_interval(added))
         share = statistics.median(added) / step
-        cells = f"{1e3 * step:.1f} | {share:+.1%} | {low:+.1%} to {high:+.1%}"
+        cells = f"{1e3 * step:.1f} | {inside / step:.1%} | {share:+.1%} ({low:+.1%} to {high:+.1%})"
         print(f"| {name} | {batch} | {cells} |", flush=True)
 
 
