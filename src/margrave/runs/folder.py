@@ -132,9 +132,9 @@ class RunFolder:
             if before.get(key) != now.get(key) and not key.startswith(_FREE_KEYS)
         ]
         if changes:
-            raise InputError(
-                "\n".join([f"Cannot resume {self.path}: the recipe changed.", *changes])
-            )
+            cause = f"Cannot resume {self.path}: the recipe changed."
+            advice = f"To go on as it began, give {self.path / 'recipe.toml'} as the recipe."
+            raise InputError("\n".join([cause, *changes, advice]))
 
     def start(self, recipe: Mapping[str, Any] | None, facts: Mapping[str, Any]) -> None:
         """Remove the files of any earlier run, though none of the user's, and begin anew."""
