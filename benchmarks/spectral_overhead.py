@@ -6,6 +6,7 @@ import statistics
 import time
 
 import torch
+from recipe_variants import print_heading
 from torch.nn import functional as F
 
 from margrave.core.memory import keep_freed_memory
@@ -72,10 +73,10 @@ def main():
     repeats = parser.parse_args().repeats
     torch.manual_seed(0)
     keep_freed_memory()
-    print(
-        "| Model | Batch | Step (ms) | The penalty, timed inside it | Steps with less steps without (95% interval) |"
+    print_heading(
+        "Model | Batch | Step (ms) | The penalty, timed inside it",
+        "Steps with it less steps without (95% interval)",
     )
-    print("|---|---|---|---|---|")
     for name, shape, options, batch, pairs in CASES:
         step, inside, added = measure(shape, options, batch, max(1, round(repeats * pairs)))
         low, high = (end / step for end in median_interval(added))
