@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from margrave.core.errors import UnboundedError
 
-SHOWN = 40
+# Obstacles after these share a line for each reason.
+SHOWN = 8
 READS_VALUES = (
     "turns a value that depends on the input into a Python number, so the code that runs can "
     "change with the input; use tensor operations"
