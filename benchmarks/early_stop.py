@@ -2,7 +2,7 @@
 
     python benchmarks/early_stop.py DATA
 
-DATA holds mnist/, cifar-10-batches-bin/ and models/. Times are CPU seconds, with the values of
+DATA holds mnist/, cifar-10-batches-bin/ and models/. Times are wall times, with the values of
 τ interleaved. Each batch is new, so the cost of meeting unseen batch sizes is included.
 """
 
@@ -15,15 +15,16 @@ from pathlib import Path
 import torch
 
 import margrave as mg
+from margrave.core.memory import keep_freed_memory
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from reference_models import reference_model
 
 BATCH, STEPS = 128, 10
 CASES = [
-    ("mnist_cnn_standard", "mnist", 0.3, 24),
-    ("cifar10_cnn_kw_l2", "cifar-10-batches-bin", 8 / 255, 12),
-    ("cifar10_resnet20", "cifar-10-batches-bin", 8 / 255, 1),
+    ("mnist_cnn_standard", "mnist", 0.3, 120),
+    ("cifar10_cnn_kw_l2", "cifar-10-batches-bin", 8 / 255, 60),
+    ("cifar10_resnet20", "cifar-10-batches-bin", 8 / 255, 5),
 ]
 
 
@@ -34,9 +35,9 @@ def measure(model, split, threat):
     for inputs, labels in split.batches(BATCH):
         for tau in (None, 0, 1, 2, 5):
             attack = mg.attacks.PGD(steps=STEPS, stop_after=tau)
-            start = time.process_time()
+            start = time.perf_counter()
             found = attack(model, inputs, labels, threat, generator=generator)
-            seconds[tau] += time.process_time() - start
+            seconds[tau] += time.perf_counter() - start
             # An example that stops has also paid for the pass that stopped it.
             passes[tau] += int((found.steps + 1).clamp(max=STEPS).sum())
             steps[tau] += int(found.steps.sum())
@@ -48,6 +49,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     data = parser.parse_args().data
+    keep_freed_memory()  # As training does.
     print("| Model | τ | Mean steps | Share of passes | Share of time | Time over passes |")
     print("|---" * 6 + "|")
     for name, folder, radius, batches in CASES:
