@@ -37,7 +37,7 @@ class Reflector:
     """A kernel, prepared for one image size. ``whitener`` is C⁻¹, where CC* = G.
 
     With the orthonormal ``basis`` W C⁻*, examples need no solve. Without it, W is evaluated anew
-    for each band of frequencies, which is quicker than fetching it from memory.
+    for each band of frequencies, which spares keeping it for the backward pass.
     """
 
     window: Window

@@ -1,5 +1,6 @@
 """SpecFormer's penalty: Hu, Zheng, Wang, Leung, Wu and Xie, ECCV 2024, arXiv:2402.03317."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -9,7 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Generator, Tensor, nn
 
-from margrave.core.checks import check_choice, check_range
+from margrave.core.checks import check_choice
 from margrave.core.errors import InputError
 from margrave.core.judging import full_precision
 from margrave.layers.attention.layouts import Projection, find_attention
@@ -118,7 +119,10 @@ class SpectralPenalty:
     blocks: Blocks = "head"
 
     def __post_init__(self) -> None:
-        check_range(self, "weight", "query", "key", "value")
+        # Not check_range, which lets None pass and refuses a tensor.
+        for name in ("weight", "query", "key", "value"):
+            if not 0 <= getattr(self, name) < math.inf:
+                raise InputError(f"{name} must be finite and 0 or more, not {getattr(self, name)}.")
         check_choice("blocks", self.blocks, get_args(Blocks))
         self._model: nn.Module | None = None
         self._stacks: list[_Stack] = []
