@@ -44,11 +44,21 @@ def export(
     certificate's constants are stored with it. ``radius_output`` adds a second output: each
     input's radius by the global bound, in the threat's norm and scale, less exact than a proof.
     """
-    path, shape = Path(path), tuple(map(int, input_shape))
+    names = {"classes": classes, "features": features}
+    listed: dict[str, Any] = {
+        key: None if each is None else tuple(map(str, each)) for key, each in names.items()
+    }
+    about = About(input_shape=tuple(map(int, input_shape)), threat=threat, **listed)
+    return write_export(model, about, Path(path), radius_output=radius_output)
+
+
+def write_export(model: nn.Module, about: About, path: Path, *, radius_output: bool) -> Path:
+    """Do the work of ``export``, for a caller that knows more about the model."""
+    shape, threat, classes = about.input_shape, about.threat, about.classes
     if (file_format := FORMATS.get(path.suffix.lower())) is None:
         raise InputError(f"Cannot tell the format of {path}. Name it .onnx, or .pt2 for PyTorch.")
     if not shape or min(shape) < 1:
-        raise InputError(f"input_shape must be the shape of one input, not {input_shape}.")
+        raise InputError(f"input_shape must be the shape of one input, not {shape}.")
     model = _in_float32_on_the_cpu(model)
     probes = _probes(shape, threat)
     _check_weights_and_names(model, probes, classes)
@@ -57,11 +67,8 @@ def export(
     prover = _prover(plain, shape, threat)
     if radius_output and prover is None:
         prover = Prover(model, shape, threat or UNIT_BALL)  # Its refusal names the user's layers.
-    names = {"classes": classes, "features": features}
-    listed = {key: None if each is None else tuple(map(str, each)) for key, each in names.items()}
-    about = About(input_shape=shape, threat=threat, **listed).record()
     metadata = to_json(
-        about | {"margrave": __version__, "certificate": prover and constants(prover)}
+        about.record() | {"margrave": __version__, "certificate": prover and constants(prover)}
     )
 
     def finished(network: nn.Module) -> nn.Module:
