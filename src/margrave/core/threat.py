@@ -13,6 +13,13 @@ from margrave.core.errors import InputError
 
 Norm = Literal["l2", "linf"]
 Effort = Literal["quick", "default", "complete"]
+ScaleSource = Literal["training", "judged", "given"]
+
+UNIT_NAMES: dict[ScaleSource, str] = {
+    "training": "training-set standard deviations",
+    "judged": "standard deviations of the judged data",
+    "given": "units of the threat's own scale",
+}
 
 
 def check_effort(effort: str) -> None:
@@ -24,9 +31,24 @@ def check_threat(threat: object) -> None:
         raise InputError(f'The threat must be a Threat, such as Threat("l2", 0.5); got {threat!r}.')
 
 
-def unit_name(scale: object) -> str:
-    """Say what a radius counts in, for a data set's ``scale``."""
-    return "raw input units" if scale is None else "training-set standard deviations"
+def unit_name(scale: object, source: ScaleSource | None = "training") -> str:
+    """Say what a radius counts in. Of a scale with no known ``source``, nothing is claimed.
+
+    The source is "training" for deviations of the examples that trained the model, "judged" for
+    those of the data that it is judged on, and "given" for a scale that the user chose.
+    """
+    return "raw input units" if scale is None else UNIT_NAMES[source or "given"]
+
+
+def box_name(box: Any) -> str:
+    """Say where attacked inputs must stay: "inputs stay in [0, 1]", or that nothing limits them."""
+    low, high = (_exact(end) for end in _plain(box or (-math.inf, math.inf), "box="))
+    if low.isinf().all() and high.isinf().all():
+        return "no box: inputs may take any value"
+    span = f"[{low.min():.6g}, {high.max():.6g}]"
+    if low.min() == low.max() and high.min() == high.max():
+        return f"inputs stay in {span}"
+    return f"each feature stays in its own range, within {span}"
 
 
 @dataclass(frozen=True)
