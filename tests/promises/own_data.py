@@ -1,0 +1,29 @@
+"""The table and the photographs of the stored runs. Their values must never change."""
+
+import random
+
+from PIL import Image
+
+CLASSES = ("high", "low", "middle")
+
+
+def write_table(path):
+    draw = random.Random(1).random
+    lines = ["width,height,weight,grade"]
+    for row in range(150):
+        kind = row % 3
+        sizes = (kind + 1.6 * draw(), 10 * (kind % 2) + 14 * draw(), 100 * draw())
+        lines.append(",".join([*(f"{size:.3f}" for size in sizes), CLASSES[kind]]))
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+def write_photographs(folder):
+    """Noisy 8×8 pictures, a little brighter in their class's channel."""
+    draw = random.Random(2).random
+    for kind, name in enumerate(CLASSES):
+        (folder / name).mkdir(parents=True)
+        for number in range(30):
+            pixels = bytes(int(200 * draw()) + 30 * (at % 3 == kind) for at in range(192))
+            Image.frombytes("RGB", (8, 8), pixels).save(folder / name / f"{number:02}.png")
+    return folder
