@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from margrave.core.errors import InputError
+from margrave.data.sampling import fair_order
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,15 @@ class Split:
         rows = torch.arange(len(self)) if self.rows is None else self.rows
         return replace(self, labels=self.labels[indices], rows=rows[indices])
 
+    def sample(self, limit: int | None) -> "Split":
+        """Return at most ``limit`` examples: the first, unless the classes are in some order.
+
+        A larger sample begins with the smaller one, until it holds all examples.
+        """
+        if limit is None or limit >= len(self):
+            return self.subset(slice(None))
+        return self.subset(fair_order(self.labels)[:limit])
+
     def check_labels(self, classes: int) -> None:
         wrong = ((self.labels < 0) | (self.labels >= classes)).nonzero()
         if len(wrong):
@@ -68,6 +78,7 @@ class Data:
     """A data set: three splits, and the box and scale that threats to it should use.
 
     ``source`` and ``options`` are the arguments with which ``load_data`` gives it again.
+    ``warnings`` are caveats on any figure that is measured on ``test``.
     """
 
     train: Split
@@ -78,6 +89,7 @@ class Data:
     scale: Tensor | None = None
     source: str | None = None
     options: dict[str, Any] | None = None
+    warnings: tuple[str, ...] = ()
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -57,6 +57,10 @@ class Subject:
                 f"The columns of {source} differ from the model's, which are, in order: "
                 f"{', '.join(self.features)}."
             )
+        return self.tested(data)
+
+    def tested(self, data: Data) -> Data:
+        """Return loaded data with the test examples that are right for this model."""
         return replace(data, test=relabel(data.test, self.classes)) if self.classes else data
 
     def _size(self, source: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,15 +69,18 @@ class Subject:
         wanted = has_folders and "size" not in options and len(self.input_shape or ()) == 3
         return {"size": list(self.input_shape or ())} if wanted else {}
 
-    def threat(self, norm: str | None, radius: float | None, data: Data | None = None) -> Threat:
+    def threat(
+        self, norm: str | None, radius: float | None, data: Data | None = None, box: Any = None
+    ) -> Threat:
         """Return the model's own threat with the given changes, or a new one for ``data``."""
         own = self.own_threat
         if radius is None:
             if own is None or norm not in (None, own.norm):
                 raise InputError(f"Give --radius: {self.name} has no {norm or 'stored'} threat.")
-            return own
+            return own if box is None else replace(own, box=box)
         like = own or data
-        box, scale = (like.box, like.scale) if like else ((0.0, 1.0), None)
+        usual_box, scale = (like.box, like.scale) if like else ((0.0, 1.0), None)
+        box = usual_box if box is None else box
         return Threat(norm or (own.norm if own else "l2"), radius, box=box, scale=scale)  # type: ignore[arg-type]
 
     def fingerprint(self) -> str:

@@ -132,7 +132,7 @@ def _trainer(
 ) -> Trainer:
     if settings.tensorboard:
         require("tensorboard", "tensorboard")
-    real = Source(data.train.subset(slice(settings.limit)), augmentation)
+    real = Source(data.train.sample(settings.limit), augmentation)
     return Trainer(
         model,
         objective,
