@@ -3,9 +3,18 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from margrave.core.errors import InputError
+from margrave.core.numbers import ADVICE, parse_number
+
+
+def _number(text: str) -> float:
+    try:
+        return parse_number(text)
+    except InputError:
+        raise BadParameter(f"{ADVICE}, not {text!r}.") from None
+
 
 Recipe = Annotated[
     str | None,
@@ -23,15 +32,23 @@ Set = Annotated[
 ]
 Norm = Annotated[str | None, Option("--norm", metavar="l2|linf", help="The threat's norm.")]
 Radius = Annotated[str | None, Option("--radius", help="The threat's radius: 0.5, or 36/255.")]
-Limit = Annotated[int | None, Option("--limit", min=1, help="Use the first N test examples.")]
-Seed = Annotated[int | None, Option("--seed", min=0, help="The seed of all that is random.")]
+Limit = Annotated[int | None, Option("--limit", min=1, help="Judge a sample of N test examples.")]
+Seed = Annotated[
+    int | None, Option("--seed", min=0, max=2**63 - 1, help="The seed of all that is random.")
+]
 Device = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N. Default: the best.")]
 Effort = Annotated[
     str | None,
     Option("--effort", metavar="quick|default|complete", help="How hard to prove and attack."),
 ]
 Require = Annotated[
-    float | None, Option("--require", help="Exit with code 3 below this accuracy, as in 0.6.")
+    float | None,
+    Option(
+        "--require",
+        metavar="FRACTION",
+        parser=_number,
+        help="Exit with code 3 below this accuracy: 0.6, or 37/60.",
+    ),
 ]
 Resume = Annotated[bool, Option("--resume", help="Continue interrupted work.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that --out holds.")]

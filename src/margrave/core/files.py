@@ -18,7 +18,8 @@ from margrave.core.errors import InputError, MargraveError
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of ``path`` only if the block succeeds."""
-    scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    # The name's end only, so that the longest name a folder takes still has a scratch name.
+    scratch = path.parent / f".partial-{os.getpid()}-{path.name[-50:]}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
@@ -36,7 +37,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        # A file name that is not valid UTF-8 reaches us with lone surrogates.
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def to_json(record: Any, *, indent: int | None = None) -> str:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from margrave.core.collectives import is_main
+from margrave.core.text import printable
 
 SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -17,7 +18,7 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 def note(message: str) -> None:
     if is_main():
-        console.print(message)
+        console.print(printable(message, lines=True))
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def progress(description: str, total: float, done: float = 0) -> Iterator[Callab
     with Progress(
         *columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False
     ) as bar:
-        task = bar.add_task(description, total=total, completed=int(done))
+        task = bar.add_task(printable(description), total=total, completed=int(done))
         yield lambda amount: bar.advance(task, amount)
 
 

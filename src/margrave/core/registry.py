@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from margrave.core.errors import InputError, unknown
+from margrave.core.schema import reason_of, with_fractions
 
 Product = TypeVar("Product")
 Definition = TypeVar("Definition", bound=Callable[..., Any])
@@ -67,9 +68,10 @@ def checked_options(
         try:
             # The tuple lets one config serve dataclasses too, which refuse one of their own.
             kind: Any = GenericAlias(tuple, keys[key].annotation)
-            (checked[key],) = TypeAdapter(kind, config=config).validate_python((value,))
+            validate = TypeAdapter(kind, config=config).validate_python
+            (checked[key],) = with_fractions(validate, (value,))
         except ValidationError as error:
-            reason = error.errors()[0]["msg"]
+            reason = reason_of(error.errors()[0])
             raise InputError(f"Bad value {value!r} for {key} of {owner}: {reason}.") from None
     for key, parameter in keys.items():
         if parameter.default is parameter.empty and key not in options:

@@ -19,6 +19,7 @@ from margrave.models.registry import ARCHITECTURES
 from margrave.objectives.objective import Objective, default_objective
 from margrave.objectives.step import TERMS
 from margrave.optim.registry import OPTIMIZERS
+from margrave.recipes.boxes import with_box
 from margrave.recipes.reading import terms_of
 from margrave.recipes.schema import Recipe
 
@@ -32,7 +33,8 @@ def build_data(recipe: Recipe) -> Data:
 
 
 def build_threat(recipe: Recipe, data: Data) -> Threat:
-    return Threat(recipe.threat.norm, recipe.threat.radius, box=data.box, scale=data.scale)
+    threat = Threat(recipe.threat.norm, recipe.threat.radius, box=data.box, scale=data.scale)
+    return with_box(threat, recipe.threat.box, data)
 
 
 def build_model(recipe: Recipe, data: Data, load_run: Loader) -> nn.Module:

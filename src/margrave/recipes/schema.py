@@ -2,28 +2,38 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveInt
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
-from margrave.core.schema import Strict
+from margrave.core.schema import Strict, with_fractions
 from margrave.core.threat import Effort, Norm
 from margrave.data.augmentation import Augmentation
 from margrave.training.settings import Settings
 
 VERSION = 1
 
+Radius = NonNegativeFloat
+_End = Annotated[float, Field(allow_inf_nan=True)]
 
-def parse_radius(value: Any) -> Any:
-    """Read a radius given as text, such as "0.5" or "36/255"."""
-    if not isinstance(value, str):
-        return value
-    above, slash, below = value.partition("/")
+
+def _worded_box(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     try:
-        return float(above) / (float(below) if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        raise ValueError("give a finite number, or a fraction such as 36/255") from None
+        return with_fractions(validate, value)
+    except ValidationError:
+        raise ValueError('give [low, high], such as [0, 255], or "none" for no limits') from None
 
 
-Radius = Annotated[NonNegativeFloat, BeforeValidator(parse_radius)]
+# Each end is a number, or a list with one for each channel or column.
+Box = Annotated[
+    Literal["none"] | tuple[_End | list[_End], _End | list[_End]], WrapValidator(_worded_box)
+]
 
 
 class Open(Strict):
@@ -60,6 +70,7 @@ class ModelTable(Open):
 class ThreatTable(Strict):
     norm: Norm = "l2"
     radius: Radius
+    box: Box | None = None
 
 
 class ObjectiveTable(Strict):
@@ -98,4 +109,7 @@ class Recipe(Strict):
 
     def values(self) -> dict[str, Any]:
         """Return the recipe as TOML values, with its defaults written out."""
-        return self.model_dump(mode="json", exclude_none=True)
+        values = self.model_dump(mode="json", exclude_none=True)
+        if isinstance(self.threat.box, tuple):
+            values["threat"]["box"] = list(self.threat.box)  # JSON would lose an infinite end.
+        return values

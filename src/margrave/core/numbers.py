@@ -1,0 +1,26 @@
+"""Numbers as users type them: 0.5, 5e-3, or a fraction such as 36/255."""
+
+import math
+
+from margrave.core.errors import InputError
+
+ADVICE = "give a finite number, or a fraction such as 36/255"
+
+
+def parse_number(text: str, name: str = "a number") -> float:
+    """Read a finite number or fraction. ``name`` is the flag or key that an error blames."""
+    above, slash, below = text.partition("/")
+    try:
+        parts = float(above), float(below) if slash else 1.0
+        number = parts[0] / parts[1]
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"Bad value {text!r} for {name}: {ADVICE}.") from None
+    if not all(map(math.isfinite, (*parts, number))):
+        raise InputError(f"Bad value {text!r} for {name}: {ADVICE}.")
+    return number
+
+
+def parse_numbers(text: str, name: str) -> list[float]:
+    """Read one or more numbers with commas or spaces between them, in brackets or not."""
+    joined = "/".join(part.strip() for part in text.strip().strip("[]()").split("/"))
+    return [parse_number(word, name) for word in joined.replace(",", " ").split() or [text]]

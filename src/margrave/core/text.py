@@ -1,0 +1,16 @@
+"""Users' text, made safe to print."""
+
+import re
+
+# Control characters, line separators, the marks that reorder a line, and the lone surrogates
+# that stand for the bytes of a file name that is not UTF-8.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """Spell out, as in ``\\x1b``, each character that a terminal would obey or choke on.
+
+    With ``lines``, newlines and tabs stay: the text is a whole message, not one name in it.
+    """
+    kept = "\n\t" if lines else ""
+    return _UNSAFE.sub(lambda found: found[0] if found[0] in kept else ascii(found[0])[1:-1], text)
