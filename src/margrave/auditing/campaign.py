@@ -14,7 +14,7 @@ from margrave.attacks.oracle import Oracle
 from margrave.attacks.region import Region
 from margrave.auditing.state import Stage, State
 from margrave.core.collectives import gather, share, world_size
-from margrave.core.judging import seed_model
+from margrave.core.devices import seed_model
 from margrave.core.progress import progress
 from margrave.core.threat import Threat
 from margrave.data.split import Split

@@ -11,8 +11,9 @@ from margrave.auditing.campaign import Campaign
 from margrave.auditing.inspection import Traits, fitting_batch_size, inspect
 from margrave.auditing.state import State
 from margrave.core.collectives import gather, share
+from margrave.core.devices import seed_model
 from margrave.core.errors import InputError
-from margrave.core.judging import count_classes, placement, seed_model, to_model
+from margrave.core.judging import count_classes, placement, to_model
 from margrave.core.threat import Effort, Threat
 from margrave.data.split import Split
 

@@ -14,12 +14,16 @@ from margrave.core.errors import MargraveError
 Value = TypeVar("Value")
 
 
-def join() -> None:
-    """Join the process group that torchrun describes in the environment, if there is one."""
+def join(device: torch.device | None = None) -> None:
+    """Join the process group that torchrun describes in the environment, if there is one.
+
+    Work on the CPU never touches a GPU. With no ``device``, either may be used.
+    """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        on_cuda = device.type == "cuda" if device else torch.cuda.is_available()
+        if on_cuda and device:
+            torch.cuda.set_device(device)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_cuda else "gloo")
         atexit.register(_leave)
 
 

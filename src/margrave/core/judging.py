@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from margrave.core.caching import constant_weights
+from margrave.core.devices import own_random_state
 from margrave.core.errors import InputError
+from margrave.core.precision import full_precision, ieee_float32
 
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype | None]:
@@ -72,34 +74,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Leave autocast and TF32."""
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
-    before = [(each, each.fp32_precision) for each in backends] if device.type == "cuda" else []
-    try:
-        for backend, _ in before:
-            backend.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for backend, precision in before:
-            backend.fp32_precision = precision
-
-
-@contextmanager
-def own_random_state(device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        yield
-
-
-def seed_model(device: torch.device, seed: int) -> None:
-    """Fix a random model's draws. Call it inside ``own_random_state``."""
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
-
-
-@contextmanager
 def judging(model: nn.Module) -> Iterator[None]:
     """Evaluate at full precision with constant weights; restore modes, buffers and random state."""
     device, _ = placement(model)
@@ -107,6 +81,7 @@ def judging(model: nn.Module) -> Iterator[None]:
     try:
         with (
             evaluation_mode(model),
+            ieee_float32(),
             full_precision(device),
             own_random_state(device),
             constant_weights(),

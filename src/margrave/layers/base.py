@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from margrave.core.caching import cached
 from margrave.core.errors import InputError
-from margrave.core.judging import full_precision
+from margrave.core.precision import full_precision
 from margrave.core.registry import Registry
 
 Weights = TypeVar("Weights")

@@ -14,7 +14,7 @@ from margrave.core import fourier
 from margrave.core.caching import cached
 from margrave.core.checks import check_choice
 from margrave.core.errors import InputError
-from margrave.core.judging import full_precision
+from margrave.core.precision import full_precision
 from margrave.layers.autodiff import is_transformed
 from margrave.layers.base import CONVOLUTIONS, DENSE_LAYERS, Convolution, Dense, resized
 from margrave.layers.orthogonalizers import cholesky

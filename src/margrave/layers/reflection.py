@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from margrave.core.fourier import Window, reflect
-from margrave.core.judging import full_precision
+from margrave.core.precision import full_precision
 from margrave.layers.autodiff import is_plain_backward
 from margrave.layers.orthogonalizers import orthonormal_rows, widened
 from margrave.layers.spectra import Symbol, bands, half_spectrum

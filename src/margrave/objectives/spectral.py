@@ -12,7 +12,7 @@ from torch import Generator, Tensor, nn
 
 from margrave.core.checks import check_choice
 from margrave.core.errors import InputError
-from margrave.core.judging import full_precision
+from margrave.core.precision import full_precision
 from margrave.layers.attention.layouts import Projection, find_attention
 from margrave.objectives.step import TERMS, Step
 

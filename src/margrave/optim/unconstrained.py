@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from margrave.core.errors import InputError
-from margrave.core.judging import full_precision
+from margrave.core.precision import full_precision
 from margrave.layers.low_rank.diagnostics import condition_metrics, weight_layers
 from margrave.optim.registry import OPTIMIZERS
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from margrave.core import collectives
+from margrave.core.devices import own_random_state
 from margrave.core.errors import InputError
-from margrave.core.judging import count_classes, own_random_state, to_model
+from margrave.core.judging import count_classes, to_model
 from margrave.core.memory import keep_freed_memory
 from margrave.core.progress import note, progress
 from margrave.core.threat import Threat

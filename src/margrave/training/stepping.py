@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from margrave.core import collectives
+from margrave.core.devices import seed_model
 from margrave.core.errors import TrainingError
-from margrave.core.judging import seed_model
 from margrave.core.threat import Threat
 from margrave.objectives.objective import Objective
 from margrave.objectives.step import Progress

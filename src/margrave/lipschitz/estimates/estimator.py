@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from margrave.core.checks import check_choice
 from margrave.core.errors import InputError
-from margrave.core.judging import full_precision, to_model
+from margrave.core.judging import to_model
+from margrave.core.precision import full_precision
 from margrave.lipschitz.estimates.network import network_of
 from margrave.lipschitz.estimates.nodes import Nonlinear
 from margrave.lipschitz.estimates.products import Products, Vectors
