@@ -1,7 +1,8 @@
 """What a reader finds at a path, before missing splits are made."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from margrave.data.split import Split
 
@@ -18,12 +19,19 @@ SPLIT_NAMES = {
 
 @dataclass(frozen=True, eq=False)
 class Found:
-    """The splits that the files define, by name. Unsplit examples are all under "train"."""
+    """The splits that the files define, by name. Unsplit examples are all under "train".
+
+    ``guesses`` stood in for options, ``warnings`` say what was left out or merged, and
+    ``ignored`` names the options that mean nothing for this kind of data.
+    """
 
     splits: dict[str, Split]
     _: KW_ONLY
     classes: tuple[str, ...]
     box: tuple[float, float] | None = (0.0, 1.0)
+    guesses: dict[str, Any] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
 
 
 def visible(folder: Path) -> list[Path]:

@@ -1,7 +1,6 @@
 """Recognise what a name or path holds, and hand it to its reader."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from margrave.core.errors import InputError
@@ -12,23 +11,13 @@ from margrave.data.digits import read_digits
 from margrave.data.folders import KAGGLE_IMAGES, read_image_folder
 from margrave.data.found import SPLIT_NAMES, Found, visible
 from margrave.data.idx import holds_idx, read_idx_folder
-from margrave.data.numbers import Mark
+from margrave.data.options import Reading
 from margrave.data.sheets import is_table
 from margrave.data.storage import reading
 from margrave.data.tables import read_tables, split_tables
 
 ARCHIVES = (".tar", ".tar.gz", ".tgz")
 DEEPEST_WRAPPING = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reading:
-    """How to read: ``size`` concerns image files, and the rest concerns tables."""
-
-    size: Sequence[int] | None = None
-    label: str | None = None
-    drop: Sequence[str] = ()
-    decimal: Mark | None = None
 
 
 def locate(source: str | Path) -> str | Path:
