@@ -41,6 +41,15 @@ class Constrained(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.inputs}, {self.outputs}, weight={tuple(self.weight.shape)}"
 
+    def declaration(self) -> tuple[object, ...]:
+        """Say what this layer computes from its weights, for a model's identity.
+
+        Stored figures are recognised by it, so it holds the recipe's name and not the class's.
+        """
+        family = DENSE_LAYERS.name_of(type(self)) or CONVOLUTIONS.name_of(type(self))
+        settings = ("inputs", "outputs", "depth", "stride", "padding", "boundary")
+        return family, *(getattr(self, name, None) for name in settings)
+
     def create_weight(self, *shape: int) -> None:
         """Start near the identity or, where that would drop inputs unseen, at random."""
         noise, fan = torch.randn(shape), max(shape[:2]) * math.prod(shape[2:])

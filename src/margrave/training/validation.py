@@ -46,8 +46,8 @@ def validate(
         clean, estimated = _shares(model, split, batch_size, clean_and_estimated, 2)
         scores = {"clean": clean} | ({"estimated": estimated} if estimate else {})
         if attacked_examples:
-            first = split.subset(slice(attacked_examples))
-            (scores["attacked"],) = _shares(model, first, batch_size, survives, 1)
+            sample = split.sample(attacked_examples)
+            (scores["attacked"],) = _shares(model, sample, batch_size, survives, 1)
     return {f"validation_{name}_accuracy": score for name, score in scores.items()}
 
 
