@@ -11,9 +11,9 @@ from killable import train_until_killed
 from small_runs import METHODS, small_recipe
 
 import margrave as mg
+from margrave.core.interrupts import Interrupted
 from margrave.runs.folder import RunFolder
 from margrave.runs.training import train_recipe
-from margrave.training.interrupts import Interrupted
 from margrave.training.stepping import Stepper
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

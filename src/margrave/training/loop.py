@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from margrave.core import collectives
 from margrave.core.devices import own_random_state
 from margrave.core.errors import InputError
+from margrave.core.interrupts import Interrupted, deferred_signals
 from margrave.core.judging import count_classes, to_model
 from margrave.core.memory import keep_freed_memory
 from margrave.core.progress import note, progress
@@ -21,7 +22,6 @@ from margrave.objectives.objective import Objective
 from margrave.objectives.step import Progress
 from margrave.training.batches import Batches, Source
 from margrave.training.checkpoints import Checkpoints
-from margrave.training.interrupts import Interrupted, deferred_signals
 from margrave.training.settings import Settings
 from margrave.training.stepping import Stepper
 from margrave.training.validation import validate
