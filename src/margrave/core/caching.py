@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from margrave.core.capturing import is_traced
+
 Weights = TypeVar("Weights")
 
 
@@ -52,7 +54,7 @@ def constant_weights() -> Iterator[None]:
 
 def cached(key: Hashable, build: Callable[[], Weights]) -> Weights:
     """Return ``build()``, or inside a block what it returned the first time for ``key``."""
-    if torch.compiler.is_compiling() or (block := _block.get()) is None:
+    if is_traced() or (block := _block.get()) is None:
         return build()
     if key not in block.store:
         with torch.set_grad_enabled(block.build_with_gradients):
