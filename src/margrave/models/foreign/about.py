@@ -3,16 +3,17 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from margrave.core.errors import InputError
 from margrave.core.files import check_version
-from margrave.core.threat import Threat
+from margrave.core.threat import ScaleSource, Threat
 from margrave.data.framing import Framing
 
 KEY = "margrave"
-# Version 2 added "training", "reading" and "framing". A file of version 1 knows none of them.
+# Version 2 added the keys of LATER_KEYS, which count as null in a file of version 1.
 VERSION = 2
+LATER_KEYS = ("scale_source", "training", "reading", "framing")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,14 +21,15 @@ class About:
     """What is known of a model besides its function. No proof relies on any of it.
 
     ``training`` records which examples trained the model. ``reading`` holds the options that its
-    data were read with, and where the threat's scale came from. Both are JSON objects that an
-    export only carries. ``framing`` is how the model wants image files resized and cropped.
+    data were read with. Both are JSON objects that an export only carries. ``framing`` is how the
+    model wants image files resized and cropped.
     """
 
     input_shape: tuple[int, ...] | None = None
     classes: tuple[str, ...] | None = None
     features: tuple[str, ...] | None = None
     threat: Threat | None = None
+    scale_source: ScaleSource | None = None
     training: Mapping[str, Any] | None = None
     reading: Mapping[str, Any] | None = None
     framing: Framing | None = None
@@ -39,6 +41,7 @@ class About:
             "classes": self.classes,
             "features": self.features,
             "threat": self.threat and self.threat.record(),
+            "scale_source": self.scale_source,
             "training": self.training,
             "reading": self.reading,
             "framing": self.framing and self.framing.record(),
@@ -50,12 +53,13 @@ class About:
             record = json.loads(text)
             check_version(record["version"], VERSION, source)
             classes, features, threat = (record[key] for key in ("classes", "features", "threat"))
-            training, reading, framing = map(record.get, ("training", "reading", "framing"))
+            scale_source, training, reading, framing = map(record.get, LATER_KEYS)
             return cls(
                 input_shape=tuple(map(int, record["input_shape"])),
                 classes=tuple(map(str, classes)) if classes else None,
                 features=tuple(map(str, features)) if features else None,
                 threat=Threat.from_record(threat) if threat else None,
+                scale_source=scale_source if scale_source in get_args(ScaleSource) else None,
                 training=None if training is None else dict(training),
                 reading=None if reading is None else dict(reading),
                 framing=Framing.from_record(dict(framing)) if framing else None,
