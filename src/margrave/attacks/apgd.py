@@ -8,6 +8,7 @@ import torch
 from margrave.attacks.base import ATTACKS
 from margrave.attacks.hunt import Hunt, Search
 from margrave.attacks.losses import LOSSES, Loss, lead_of, targeted_dlr
+from margrave.attacks.transfers import copy_rows
 from margrave.core.checks import check_choice, check_count
 from margrave.core.errors import InputError
 from margrave.core.tensors import per_example
@@ -47,7 +48,8 @@ class APGD(Search):
         points = previous = hunt.start()
         logits, values, gradient = hunt.probe(points, loss)
         direction = hunt.region.direction(gradient)
-        best_points, best_direction, best, reviewed = points, direction, values, values
+        best_points, best_direction = points.clone(), direction.clone()
+        best = reviewed = values
         sizes, rises = 2 * hunt.region.radii, torch.zeros_like(hunt.rows)
         halved = torch.ones_like(rises, dtype=torch.bool)
         observed = points
@@ -70,10 +72,9 @@ class APGD(Search):
             direction = hunt.region.direction(gradient)
 
             rises = rises + (values > before)
-            higher = (values > best).nonzero()[:, 0]
-            best = best.fmax(values)
-            best_points = best_points.index_copy(0, higher, points.index_select(0, higher))
-            best_direction = best_direction.index_copy(0, higher, direction.index_select(0, higher))
+            higher, best = values > best, best.fmax(values)
+            copy_rows(best_points, points, higher)
+            copy_rows(best_direction, direction, higher)
             if step in gaps:
                 halved = (rises <= 0.75 * gaps[step]) | (~halved & (best <= reviewed))
                 back = per_example(halved, points)

@@ -1,14 +1,20 @@
 """What an attack is."""
 
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Generator, Tensor, nn
 
-from margrave.core.caching import constant_weights
-from margrave.core.judging import evaluation_mode
+from margrave.attacks.gradients import differentiable, ordinary
+from margrave.attacks.oracle import Oracle
+from margrave.attacks.region import Region
+from margrave.core.caching import constant_weights, in_training_step
+from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.judging import evaluation_mode, placement
 from margrave.core.registry import Registry
 from margrave.core.threat import Threat
 
@@ -39,7 +45,27 @@ ATTACKS: Registry[Attack] = Registry("attack", "margrave.attacks")
 
 
 @contextmanager
-def attacking(model: nn.Module) -> Iterator[None]:
-    """Hold the model still. Batch statistics would couple the examples of a shrinking batch."""
-    with evaluation_mode(model), constant_weights():
-        yield
+def attacking(
+    model: nn.Module, inputs: Tensor, labels: Tensor, threat: Threat
+) -> Iterator[tuple[Oracle, Region, Tensor]]:
+    """Yield the oracle, the region and the labels of an attack, whatever mode the caller is in.
+
+    The model is held still, as batch statistics would couple the examples of a shrinking batch.
+    A training step keeps its autocast, and is spared the checks for which a GPU must wait.
+    """
+    if not inputs.is_floating_point():
+        raise InputError(f"Only inputs of a float type can be attacked, not {inputs.dtype}.")
+    training = in_training_step()
+    precision = nullcontext() if training else torch.autocast(inputs.device.type, enabled=False)
+    with differentiable(model), evaluation_mode(model), constant_weights(), precision:
+        if not training:
+            threat.check(inputs)
+        oracle = Oracle(model, dtype=placement(model)[1])
+        yield oracle, Region(ordinary(inputs), threat), ordinary(labels).to(inputs.device).long()
+    if oracle.lack or (not training and oracle.met_nan):
+        warnings.warn(
+            f"The attack had no gradient to follow. {oracle.lack or 'Some gradients were NaN.'} "
+            "Its points may overstate the accuracy; Square and mg.audit need no gradient.",
+            MargraveWarning,
+            stacklevel=4,
+        )

@@ -12,6 +12,7 @@ from margrave.core.checks import check_count
 from margrave.core.threat import Norm
 
 OVERSHOOT, RETREAT, MOST_PULL = 1.05, 0.9, 0.1
+USUAL_NEWTON_STEPS, MOST_NEWTON_STEPS = 8, 32
 
 
 def shortest_move(slope: Tensor, height: Tensor, down: Tensor, up: Tensor, norm: Norm) -> Tensor:
@@ -24,14 +25,15 @@ def shortest_move(slope: Tensor, height: Tensor, down: Tensor, up: Tensor, norm:
     slope = slope * -height.sign()
     heading = slope if norm == "l2" else slope.sign()
     rates, wanted = slope * heading, height.abs()
-    size = (wanted / rates.sum(1, keepdim=True)).nan_to_num_(0.0, 0.0)
-    for _ in range(32):
+    size = (wanted / rates.sum(-1, keepdim=True)).nan_to_num_(0.0, 0.0)
+    for step in range(MOST_NEWTON_STEPS):
         free_move = size * heading
         move = free_move.clamp(down, up)
-        missing = wanted - (slope * move).sum(1, keepdim=True)
-        rate = (rates * (move == free_move)).sum(1, keepdim=True)
+        missing = wanted - (slope * move).sum(-1, keepdim=True)
+        rate = (rates * (move == free_move)).sum(-1, keepdim=True)
         unfinished = (missing > 1e-4 * wanted) & (rate > 0)
-        if not unfinished.any():
+        # Further steps leave finished rows as they are, so a GPU waits for this answer only once.
+        if (move.is_cpu or step == USUAL_NEWTON_STEPS) and not unfinished.any():
             break
         size = torch.where(unfinished, size + missing / rate, size).nan_to_num_()
     return move
@@ -62,7 +64,7 @@ class FAB(Search):
 
         def points_at(changes: Tensor) -> Tensor:
             region = hunt.region
-            points = region.centres + region.raw(changes.view(region.centres.shape))
+            points = region.origins + region.raw(changes.view(region.centres.shape))
             return points.to(region.centres.dtype).clamp(*region.box)
 
         # Changes are flat, and in the units of the radius.
@@ -74,9 +76,10 @@ class FAB(Search):
             slope = hunt.region.raw(gradient.to(changes.dtype)).flatten(1)
             peak = slope.abs().amax(1, keepdim=True).clamp_min(torch.finfo(slope.dtype).tiny)
             slope, height = slope / peak, (height[:, None] / peak).to(slope).nan_to_num()
-            onward = shortest_move(slope, height, down - changes, up - changes, norm)
-            height = height - (slope * changes).sum(1, keepdim=True)
-            afresh = shortest_move(slope, height, down, up, norm)
+            # The moves from the present point and from the input, solved together.
+            starts = torch.stack([changes, torch.zeros_like(changes)])
+            heights = torch.stack([height, height - (slope * changes).sum(1, keepdim=True)])
+            onward, afresh = shortest_move(slope, heights, down - starts, up - starts, norm)
             near, far = size(onward).clamp_min(1e-8), size(afresh).clamp_min(1e-8)
             pull = (near / (near + far)).clamp_max(MOST_PULL)
             changes = (changes + OVERSHOOT * onward).lerp(OVERSHOOT * afresh, pull)

@@ -10,6 +10,7 @@ from margrave.attacks.losses import margins, pick
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.pursuit import Pursuit
 from margrave.attacks.region import Region
+from margrave.attacks.transfers import copy_rows
 from margrave.core.threat import Threat
 
 
@@ -35,39 +36,44 @@ class Hunt(Pursuit):
     ) -> None:
         super().__init__(oracle, region, labels)
         self.generator = Generator().manual_seed(seed)
-        self.seeds, self.targets, self.owners, self.starts = seeds, targets, owners, starts
+        self.seeds, self.targets, self.starts = seeds, targets, starts
+        self.owners = None
+        if owners is not None:
+            self.owners = owners.unique(return_inverse=True)[1].to(labels.device)
         self.margins = region.radii.new_full((len(labels),), torch.inf)
         # The label's lowest lead over the row's target, which ranks the targets of an example.
         self.target_margins = self.margins.clone()
 
     def noise(self) -> Tensor:
-        """Return standard normal noise for the first batch."""
+        """Return standard normal noise for the first batch, on the CPU."""
         noise, generator = torch.empty(self.points.shape), Generator()
         for row, seed in zip(noise, self.seeds.tolist(), strict=True):
             row.normal_(generator=generator.manual_seed(seed))
-        return noise.to(self.region.radii)
+        return noise
 
     def start(self) -> Tensor:
-        return self.region.corner(self.noise()) if self.starts is None else self.starts
+        if self.starts is not None:
+            return self.starts
+        return self.region.corner(self.noise().to(self.region.radii))
 
     def observe(self, points: Tensor, logits: Tensor) -> Tensor | None:
         found = margins(logits, self.labels).to(self.margins.dtype)
-        lower = (found < self.margins[self.rows]).nonzero()[:, 0]
-        if len(lower):
-            rows = self.rows[lower]
-            self.margins[rows] = found[lower]
-            self.points.index_copy_(0, rows, points.index_select(0, lower))
+        lowest = self.margins.index_select(0, self.rows)
+        copy_rows(self.points, points, found < lowest, self.rows)
+        self.margins.index_copy_(0, self.rows, lowest.fmin(found))
         if self.targets is not None:
             lead = pick(logits, self.labels) - pick(logits, self.targets[self.rows])
-            self.target_margins[self.rows] = self.target_margins[self.rows].fmin(lead.to(found))
-        if not (found < 0).any():
+            lowest = self.target_margins.index_select(0, self.rows)
+            self.target_margins.index_copy_(0, self.rows, lowest.fmin(lead.to(found)))
+        if found.is_cpu and not (found < 0).any():
             return None
         # A break by a hair is kept, but the search goes on for one that holds in any batch.
         done = found < -self.oracle.tolerance(logits, points.dtype)
-        if self.owners is not None and done.any():
-            owners = self.owners[self.rows]
-            return torch.isin(owners, owners[done])
-        return done
+        if self.owners is None:
+            return done
+        owners = self.owners.index_select(0, self.rows)
+        breaks = torch.zeros_like(self.owners).index_add_(0, owners, done.long())
+        return breaks.index_select(0, owners) > 0
 
     def finish(self, points: Tensor) -> None:
         if not self.over:
@@ -96,9 +102,8 @@ class Search(ABC):
         *,
         generator: Generator,
     ) -> Candidates:
-        with attacking(model):
-            oracle, region = Oracle(model), Region(inputs, threat)
-            logits = oracle.logits(inputs)
+        with attacking(model, inputs, labels, threat) as (oracle, region, labels):
+            logits = oracle.logits(region.centres)
             rivals = nearest_rivals(logits, labels, max(self.targets, 1))
             points, steps = region.centres.clone(), torch.zeros_like(labels)
             lowest = margins(logits, labels).to(region.radii)

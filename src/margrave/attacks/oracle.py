@@ -1,13 +1,18 @@
 """A model as attacks see it: logits and input gradients, a batch at a time, with passes counted."""
 
+import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from margrave.attacks.gradients import tolerating_writes
 from margrave.attacks.losses import Loss, Trial
+from margrave.core.devices import is_out_of_memory
+from margrave.core.errors import InputError
 from margrave.core.judging import logits_of
 from margrave.core.tensors import precise
 
@@ -22,18 +27,25 @@ class Probe(NamedTuple):
 class Oracle:
     """Answers for any number of points, in batches of at most ``batch_size``.
 
-    For a random model every answer is the mean of ``draws`` passes, and ``jitter`` is how far
-    one draw may move a margin. A ``forgiving`` oracle takes a model that cannot be differentiated
-    for one whose gradient is zero. The counts are of examples, not of batches.
+    Points are rounded to ``dtype`` as they enter the model. For a random model every answer is
+    the mean of ``draws`` passes, and ``jitter`` is how far one draw may move a margin. A
+    ``forgiving`` oracle goes on when the model refuses to be differentiated. Whoever owns an
+    oracle must report ``lack``, which says why a gradient was missing and so taken for zero.
+    The counts are of examples, not of batches.
     """
 
     model: Callable[[Tensor], Tensor]
     batch_size: int | None = None
+    dtype: torch.dtype | None = None
     draws: int = 1
     jitter: float = 0.0
     forgiving: bool = False
     forward_passes: int = 0
     backward_passes: int = 0
+    writes_in_place: bool = False
+    lack: str | None = None
+    # A tensor once there has been a gradient, so that a GPU need not wait at each step.
+    met_nan: Tensor | bool = False
 
     def logits(self, points: Tensor) -> Tensor:
         with torch.no_grad():
@@ -57,7 +69,7 @@ class Oracle:
 
     def tolerance(self, logits: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the margin whose sign another batch or draw could not plausibly change."""
-        share = min(128 * torch.finfo(dtype).eps, 0.02)
+        share = min(128 * torch.finfo(self.dtype or dtype).eps, 0.02)
         return logits.abs().nan_to_num(posinf=0).amax(1) * share + self.jitter
 
     def _batches(self, count: int) -> list[slice]:
@@ -66,15 +78,37 @@ class Oracle:
 
     def _forward(self, points: Tensor) -> Tensor:
         self.forward_passes += len(points)
-        return precise(logits_of(self.model, points))
+        return precise(logits_of(self.model, points.to(self.dtype or points.dtype)))
 
     def _probe(self, points: Tensor, labels: Tensor, rows: Tensor, loss: Loss) -> Probe:
+        found = self._attempt(points, labels, rows, loss)
+        if isinstance(found, Probe):
+            return found
+        if not self.writes_in_place and re.search("in-?place", found):
+            self.writes_in_place = True
+            return self._probe(points, labels, rows, loss)
+        # Convolution libraries report a lack of memory in words of their own. So a first refusal
+        # is believed only if one example meets it too.
+        doubted = self.forgiving and not self.lack and len(points) > 1
+        if doubted and isinstance(self._attempt(points[:1], labels[:1], rows[:1], loss), Probe):
+            raise MemoryError(found)
+        # An error that has nothing to do with gradients comes out here.
+        plain = self._evaluate(points, labels, rows, loss, differentiate=False)
+        if not self.forgiving:
+            raise InputError(
+                f"The model cannot be differentiated: {found} Square and mg.audit need no gradient."
+            )
+        self.lack = found
+        return plain
+
+    def _attempt(self, points: Tensor, labels: Tensor, rows: Tensor, loss: Loss) -> Probe | str:
+        """Differentiate, or return the model's reason for refusing."""
         try:
             return self._evaluate(points, labels, rows, loss, differentiate=True)
         except RuntimeError as error:
-            if not self.forgiving or is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
-        return self._evaluate(points, labels, rows, loss, differentiate=False)
+            return str(error).partition("\n")[0].rstrip(". ") + "."
 
     def _evaluate(
         self, points: Tensor, labels: Tensor, rows: Tensor, loss: Loss, *, differentiate: bool
@@ -82,19 +116,19 @@ class Oracle:
         gradient = None
         with torch.set_grad_enabled(differentiate):
             points = points.detach().requires_grad_(differentiate)
-            logits = self._forward(points)
+            with tolerating_writes() if self.writes_in_place else nullcontext():
+                logits = self._forward(points)
             values = loss(Trial(points, logits, labels, rows))
             if values.requires_grad:
                 self.backward_passes += len(points)
                 # A sum, because a mean could underflow in half precision.
                 (gradient,) = torch.autograd.grad(values.sum(), points, allow_unused=True)
-        gradient = torch.zeros_like(points) if gradient is None else gradient.nan_to_num()
-        return Probe(logits.detach(), values.detach(), gradient)
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    # The CPU's allocator raises no error class of its own.
-    return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
+        if gradient is None:
+            if differentiate:
+                self.lack = "Autograd finds no path from the input to the output."
+            return Probe(logits.detach(), values.detach(), torch.zeros_like(points))
+        self.met_nan = gradient.amax().isnan() | self.met_nan
+        return Probe(logits.detach(), values.detach(), gradient.nan_to_num())
 
 
 def _mean(draws: list[Tensor]) -> Tensor:

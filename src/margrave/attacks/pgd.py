@@ -15,6 +15,7 @@ from margrave.attacks.losses import LOSSES, cross_entropy, divergence_from, guid
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.pursuit import Pursuit, ascend
 from margrave.attacks.region import Region, unit_length
+from margrave.attacks.transfers import copy_rows, uploaded
 from margrave.core.checks import check_choice, check_count
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.tensors import per_example
@@ -33,8 +34,12 @@ def start_points(region: Region, start: Start, generator: Generator) -> Tensor:
         return region.corner(region.noise(generator))
     if region.norm == "linf":
         return region.at(region.radii * region.noise(generator, uniform=True))
-    directions = unit_length(region.noise(generator))
-    shares = torch.rand(len(directions), generator=generator).to(directions)
+    noise, shares = uploaded(
+        region.radii.device,
+        torch.randn(region.centres.shape, generator=generator),
+        torch.rand(len(region.centres), generator=generator),
+    )
+    directions = unit_length(noise.to(region.radii))
     return region.at(region.radii * per_example(shares, directions) * directions)
 
 
@@ -46,13 +51,9 @@ class EarlyStop(Pursuit):
         self.allowance = torch.full_like(self.rows, allowance)
 
     def observe(self, points: Tensor, logits: Tensor) -> Tensor | None:
-        self.allowance.add_(logits.argmax(1) != self.labels, alpha=-1)
-        if int(self.allowance.min()) >= 0:
-            return None
-        # The points of those that go on are overwritten later.
-        self.points.index_copy_(0, self.rows, points)
-        frozen = self.allowance < 0
-        self.allowance = self.allowance[~frozen]
+        self.allowance.index_add_(0, self.rows, -(logits.argmax(1) != self.labels).long())
+        frozen = self.allowance.index_select(0, self.rows) < 0
+        copy_rows(self.points, points, frozen, self.rows)
         return frozen
 
 
@@ -103,11 +104,11 @@ class PGD:
         fixed.stop_after = self._tau(fraction)
         return fixed
 
-    def describe(self, candidates: Candidates) -> dict[str, float]:
+    def describe(self, candidates: Candidates) -> dict[str, Tensor | float]:
         tau = self._tau(0.0)
         if tau is None:
             return {}
-        return {"tau": tau, "stopped_early": float((candidates.steps < self.steps).float().mean())}
+        return {"tau": tau, "stopped_early": (candidates.steps < self.steps).float().mean()}
 
     def __call__(
         self,
@@ -121,14 +122,13 @@ class PGD:
         def noise(region: Region) -> Tensor:
             return region.raw(self.noise * region.noise(generator))
 
-        with attacking(model):
-            oracle, region, tau = Oracle(model), Region(inputs, threat), self._tau(0.0)
-            if tau is None:
+        with attacking(model, inputs, labels, threat) as (oracle, region, labels):
+            if (tau := self._tau(0.0)) is None:
                 pursuit = Pursuit(oracle, region, labels)
             else:
                 pursuit = EarlyStop(oracle, region, labels, tau)
             kl = self.loss == "kl"
-            loss = divergence_from(oracle.logits(inputs)) if kl else LOSSES[self.loss]
+            loss = divergence_from(oracle.logits(region.centres)) if kl else LOSSES[self.loss]
             points = start_points(
                 region, self.start or ("gaussian" if kl else "uniform"), generator
             )
@@ -209,16 +209,16 @@ class Guided:
         *,
         generator: Generator,
     ) -> Candidates:
-        with attacking(model):
-            oracle, plain = Oracle(model), self._calls % 2 == 0
+        with attacking(model, inputs, labels, threat) as (oracle, region, labels):
+            plain = self._calls % 2 == 0
             self._calls += 1
             loss = (
                 cross_entropy
                 if plain
-                else guided(cross_entropy, oracle.logits(inputs), self.weight)
+                else guided(cross_entropy, oracle.logits(region.centres), self.weight)
             )
-            inner = Region(inputs, threat.at(self.start_size * threat.radius))
-            pursuit = Pursuit(oracle, Region(inputs, threat), labels)
+            inner = Region(region.centres, threat.at(self.start_size * threat.radius))
+            pursuit = Pursuit(oracle, region, labels)
             return ascend(pursuit, start_points(inner, "corner", generator), [(loss, 1.0)])
 
     def state_dict(self) -> dict[str, Tensor]:

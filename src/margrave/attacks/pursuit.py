@@ -39,8 +39,8 @@ class Pursuit:
     def review(self, points: Tensor, logits: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
         """Observe ``points``, and drop the examples that are done, also from ``state``."""
         done = self.observe(points, logits)
-        if done is not None and done.any():
-            kept = (~done).nonzero()[:, 0]
+        # This is the one place in a step where a GPU waits.
+        if done is not None and len(kept := (~done).nonzero()[:, 0]) < len(done):
             self.region = self.region[kept]
             self.rows, self.labels, *rest = (
                 values.index_select(0, kept) for values in (self.rows, self.labels, *state)

@@ -24,45 +24,55 @@ def unit_length(values: Tensor) -> Tensor:
 
 
 class Region:
-    """Balls around ``centres``, cut by the threat's box. ``radii`` replace the threat's radius.
+    """Balls around ``inputs``, cut by the threat's box. ``radii`` replace the threat's radius.
 
-    Projected points have the type of ``centres`` and lie inside in spite of rounding, so a point
-    that fools the model needs no repair that might undo it. All else is float32 or better.
+    Projected points have the type ``dtype``, by default that of the inputs. They lie inside in
+    spite of rounding, so a point that fools the model needs no repair that might undo it.
+    Distances are from ``origins``, the inputs as given; ``centres`` are the nearest points to them.
+    Where ``dtype`` has no point in a ball, the rounded input stands in for one.
+    All else is float32 or better.
     """
 
-    def __init__(self, centres: Tensor, threat: Threat, radii: Tensor | None = None) -> None:
-        self.centres = centres = centres.detach()
+    def __init__(
+        self,
+        inputs: Tensor,
+        threat: Threat,
+        radii: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        rounded = inputs.detach().to(dtype or inputs.dtype)
+        common = torch.promote_types(inputs.dtype, rounded.dtype)
+        self.origins = wide = precise(inputs.detach().to(common))
         self.threat, self.norm = threat, threat.norm
-        wide = precise(centres)
         self.units = None if threat.scale is None else threat.units(wide)
         radii = wide.new_full((len(wide),), threat.radius) if radii is None else radii.to(wide)
-        eps = torch.finfo(wide.dtype).eps
-        # Whoever measures a change again rounds in the inputs' type, and for l2 sums many terms.
-        allowance = (2 if self.norm == "linf" else 64) * eps + (
-            0.0 if wide is centres else torch.finfo(centres.dtype).eps
-        )
+        # Whoever measures a change again rounds, also in the scale, and for l2 sums many terms.
+        roundings = 64 if self.norm == "l2" else 2 if self.units is None else 4
+        allowance = roundings * torch.finfo(wide.dtype).eps
+        allowance += 0.0 if common == wide.dtype else torch.finfo(common).eps
         self.radii = per_example(radii, wide) * (1 - allowance)
-        self.box = low, high = threat.limits(centres)
+
+        self.box = low, high = threat.inner_limits(rounded)
+        boxed = rounded.clamp(low, high)
+        offsets = per_example(threat.size(boxed - wide), wide)
+        self.centres = boxed.where(offsets <= self.radii, rounded)
         reach = self.raw(self.radii)
-        self.low = torch.maximum(self._moved(-reach), low)
-        self.high = torch.minimum(self._moved(reach), high)
-        self._coarse = False
+        self.low = self._moved(-reach).maximum(low).minimum(self.centres)
+        self.high = self._moved(reach).minimum(high).maximum(self.centres)
+        self._coarse = rounded.dtype != wide.dtype
         if self.norm == "l2":
-            rounding = torch.finfo(centres.dtype).eps * lengths(self.scaled(wide))
-            self._coarse = wide is not centres or bool((rounding > 1e-3 * self.radii).any())
-            if not self._coarse:
-                self.radii = self.radii - rounding
+            self._allow_for_rounding(offsets)
 
     def __getitem__(self, rows: Tensor) -> "Region":
         part = copy(self)
-        part.centres, part.radii, part.low, part.high = (
+        part.origins, part.centres, part.radii, part.low, part.high = (
             values.index_select(0, rows)
-            for values in (self.centres, self.radii, self.low, self.high)
+            for values in (self.origins, self.centres, self.radii, self.low, self.high)
         )
         return part
 
     def widened(self, factor: float) -> "Region":
-        return Region(self.centres, self.threat, factor * self.radii.flatten())
+        return Region(self.origins, self.threat, factor * self.radii.flatten(), self.centres.dtype)
 
     def raw(self, changes: Tensor) -> Tensor:
         """Convert changes from the units of the radius to those of the inputs."""
@@ -73,8 +83,8 @@ class Region:
         return changes if self.units is None else changes / self.units
 
     def changes(self, points: Tensor) -> Tensor:
-        """Return the way from the centres to ``points``, in the units of the radius."""
-        return self.scaled(points.to(self.radii.dtype) - self.centres)
+        """Return the way from the inputs to ``points``, in the units of the radius."""
+        return self.scaled(points.to(self.radii.dtype) - self.origins)
 
     def direction(self, gradient: Tensor) -> Tensor:
         """Return the move of size 1 that gains most along ``gradient``."""
@@ -93,10 +103,10 @@ class Region:
     def at(self, changes: Tensor, *, nearest: bool = False) -> Tensor:
         """Return the allowed points for ``changes`` in the units of the radius."""
         if self.norm == "linf":
-            return self.project(self.centres + self.raw(changes))
+            return self.project(self.origins + self.raw(changes))
         factor = (self.radii / lengths(changes)).nan_to_num_(1.0).clamp_max_(1)
         move = self.raw(changes * (self._stretched(changes, factor) if nearest else factor))
-        points = self._moved(move) if self._coarse else move.add_(self.centres)
+        points = self._moved(move) if self._coarse else move.add_(self.origins)
         return points.clamp(self.low, self.high)
 
     def noise(self, generator: Generator, *, uniform: bool = False) -> Tensor:
@@ -110,10 +120,22 @@ class Region:
         """Return the extreme point of each ball in the direction of ``noise``."""
         return self.at(self.radii * (noise.sign() if self.norm == "linf" else unit_length(noise)))
 
+    def _allow_for_rounding(self, offsets: Tensor) -> None:
+        """Shrink l2 radii by what rounding may add, or else round every move towards the centre."""
+        # An entry ends no further away than its move or its centre, so their squares add up.
+        spent = (offsets / self.radii).nan_to_num_(0.0).clamp_max_(1)
+        self.radii = self.radii * (1 - spent.square()).sqrt()
+        if not self._coarse:
+            rounding = torch.finfo(self.radii.dtype).eps * lengths(self.scaled(self.origins))
+            coarse = rounding > 1e-3 * self.radii
+            self.radii = self.radii - rounding.masked_fill(coarse, 0)
+            # A GPU rounds with care in any case, which costs less than waiting for the answer.
+            self._coarse = not coarse.is_cpu or bool(coarse.any())
+
     def _moved(self, move: Tensor) -> Tensor:
-        """Add ``move`` to the centres, rounding so that no entry moves further than asked."""
-        moved = (self.centres + move).to(self.centres.dtype)
-        made = moved.to(move.dtype) - self.centres
+        """Add ``move`` to the inputs. An entry that rounds too far steps back to the centre."""
+        moved = (self.origins + move).to(self.centres.dtype)
+        made = moved.to(move.dtype) - self.origins
         return torch.where(made.abs() > move.abs(), moved.nextafter(self.centres), moved)
 
     def _stretched(self, changes: Tensor, factor: Tensor) -> Tensor:

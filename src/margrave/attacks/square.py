@@ -12,6 +12,7 @@ from margrave.attacks.base import ATTACKS
 from margrave.attacks.hunt import Hunt, Search
 from margrave.attacks.losses import margins
 from margrave.attacks.region import Region
+from margrave.attacks.transfers import copy_rows, uploaded
 from margrave.core.checks import check_count
 
 FIRST_SHARE = 0.8
@@ -81,8 +82,8 @@ class Layout:
         tiled = noise.view(len(noise), self.channels, -1).sign()
         for band in self.grid.split(side) if self.ordered else ():
             for tile in band.split(side, dim=1):
-                where = tile.flatten().to(noise.device)
-                tiled[:, :, where] = tiled[:, :, where[:1]] * self.pattern(*tile.shape).to(noise)
+                where = tile.flatten()
+                tiled[:, :, where] = tiled[:, :, where[:1]] * self.pattern(*tile.shape)
         return tiled
 
 
@@ -102,7 +103,7 @@ class Square(Search):
     def search(self, hunt: Hunt) -> None:
         layout, linf = Layout(hunt.points.shape[1:], hunt.generator), hunt.region.norm == "linf"
         if hunt.starts is None:
-            noise = (layout.stripes if linf else layout.tiles)(hunt.noise())
+            noise = (layout.stripes if linf else layout.tiles)(hunt.noise()).to(hunt.region.radii)
             points, skipped = hunt.region.corner(noise.reshape(hunt.points.shape)), 0
         else:
             points, skipped = hunt.starts.clone(), HALVINGS[4]
@@ -111,9 +112,7 @@ class Square(Search):
             logits = hunt.oracle.logits(proposal)
             found = margins(logits, hunt.labels).to(lowest)
             # Equal margins pass too, so that the search can cross a plateau.
-            lower = (found <= lowest).nonzero()[:, 0]
-            if len(lower):
-                points.index_copy_(0, lower, proposal.index_select(0, lower))
+            copy_rows(points, proposal, found <= lowest)
             points, lowest = hunt.review(proposal, logits, points, lowest.fmin(found))
             if hunt.over:
                 return
@@ -123,8 +122,8 @@ class Square(Search):
 
 def _repaint(points: Tensor, region: Region, layout: Layout, share: float) -> Tensor:
     """Set a window to one end of its range; to the other end where that would change nothing."""
-    where = layout.window(*layout.sides(share, odd=False)).to(points.device)
-    raised = layout.signs(len(where)).to(points.device) > 0
+    where = layout.window(*layout.sides(share, odd=False))
+    where, raised = uploaded(points.device, where, layout.signs(len(where)) > 0)
     shape = (len(points), layout.channels, -1)
     now, low, high = (
         values.reshape(shape).index_select(2, where) for values in (points, region.low, region.high)
@@ -137,13 +136,15 @@ def _repaint(points: Tensor, region: Region, layout: Layout, share: float) -> Te
 def _move_energy(points: Tensor, region: Region, layout: Layout, share: float) -> Tensor:
     """Empty one window, and spend its share of the radius on a new pattern in another."""
     sides = layout.sides(share, odd=layout.ordered)
-    filled, emptied = (layout.window(*sides).to(points.device) for _ in range(2))
+    windows = [layout.window(*sides) for _ in range(2)]
+    filled, emptied, either, pattern = uploaded(
+        points.device, *windows, torch.cat(windows).unique(), layout.pattern(*sides)
+    )
     changes = region.changes(points).reshape(len(points), layout.channels, -1)
     spent = torch.linalg.vector_norm(changes, dim=(1, 2), keepdim=True).square()
     spare = (region.radii.view(-1, 1, 1).square() - spent).clamp_min(0) / layout.channels
-    both = changes.index_select(2, torch.cat([filled, emptied]).unique())
-    energy = both.square().sum(2, keepdim=True) + spare
-    heading = _unit(changes.index_select(2, filled)) + layout.pattern(*sides).to(changes)
+    energy = changes.index_select(2, either).square().sum(2, keepdim=True) + spare
+    heading = _unit(changes.index_select(2, filled)) + pattern.to(changes)
     changes.index_fill_(2, emptied, 0).index_copy_(2, filled, _unit(heading) * energy.sqrt())
     # The new pattern spends exactly what was freed, so the change keeps the length of the radius.
     return region.at(changes.view(points.shape))
@@ -160,11 +161,12 @@ class Noise(Search):
     queries: int = 50
 
     def search(self, hunt: Hunt) -> None:
-        noise = hunt.noise()
+        noise = hunt.noise().to(hunt.region.radii)
         for _ in range(self.queries):
             # One shuffle turns every row's noise into a fresh draw, whatever its batch.
-            order = torch.randperm(noise[0].numel(), generator=hunt.generator).to(noise.device)
-            signs = torch.randn(noise.shape[1:], generator=hunt.generator).sign().to(noise)
+            order = torch.randperm(noise[0].numel(), generator=hunt.generator)
+            signs = torch.randn(noise.shape[1:], generator=hunt.generator).sign()
+            order, signs = uploaded(noise.device, order, signs)
             points = hunt.region.corner(noise.flatten(1)[:, order].view_as(noise) * signs)
             (noise,) = hunt.review(points, hunt.oracle.logits(points), noise)
             if hunt.over:

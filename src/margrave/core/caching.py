@@ -52,6 +52,10 @@ def constant_weights() -> Iterator[None]:
         yield
 
 
+def in_training_step() -> bool:
+    return (block := _block.get()) is not None and block.build_with_gradients
+
+
 def cached(key: Hashable, build: Callable[[], Weights]) -> Weights:
     """Return ``build()``, or inside a block what it returned the first time for ``key``."""
     if is_traced() or (block := _block.get()) is None:

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from copy import copy
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from typing import Any, Literal, get_args
 
 import torch
@@ -67,10 +69,7 @@ class Threat:
 
     def __post_init__(self) -> None:
         check_choice("norm", self.norm, get_args(Norm))
-        radius = _plain(self.radius, "radius")
-        if not isinstance(radius, float) or not 0 <= radius < math.inf:
-            raise InputError(f"The radius must be a finite number, 0 or more, not {self.radius}.")
-        object.__setattr__(self, "radius", radius)
+        object.__setattr__(self, "radius", _checked_radius(self.radius))
         if self.box is not None:
             object.__setattr__(self, "box", _checked_box(self.box))
         if self.scale is not None:
@@ -84,16 +83,23 @@ class Threat:
 
     def at(self, radius: float) -> "Threat":
         """Return the same threat with another radius."""
-        return replace(self, radius=radius)
+        other = copy(self)
+        object.__setattr__(other, "radius", _checked_radius(radius))
+        return other
 
     def limits(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """Return the ends of the box in the type and device of ``like``; infinite if none."""
         low, high = self.box or (-math.inf, math.inf)
-        return like.new_tensor(low), like.new_tensor(high)
+        return _like(like, low), _like(like, high)
+
+    def inner_limits(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return ``limits`` rounded inwards, so that what lies between is exactly in the box."""
+        low, high = self.box or (-math.inf, math.inf)
+        return _like(like, low, towards=1), _like(like, high, towards=-1)
 
     def units(self, like: Tensor) -> Tensor:
         """Return the change in each feature that counts as 1."""
-        return like.new_tensor(1.0 if self.scale is None else self.scale)
+        return _like(like, 1.0 if self.scale is None else self.scale)
 
     def size(self, changes: Tensor) -> Tensor:
         """Measure a batch of changes, one number per example."""
@@ -102,8 +108,6 @@ class Threat:
 
     def check(self, inputs: Tensor) -> None:
         """Refuse a batch that is not finite or that the box or scale does not fit."""
-        if not inputs.isfinite().all():
-            raise InputError("The inputs hold NaN or infinite values.")
         shape = inputs.shape[1:]
         low, high = self.limits(inputs)
         for name, values in (("box=", low), ("box=", high), ("scale=", self.units(inputs))):
@@ -113,11 +117,14 @@ class Threat:
                     f"{name} has shape {tuple(values.shape)}, "
                     f"which does not fit inputs of shape {tuple(shape)}."
                 )
-        if ((inputs < low) | (inputs > high)).any():
-            raise InputError(
-                f"Inputs range from {inputs.min():.4g} to {inputs.max():.4g} and leave the "
-                "threat's box. Give their true range as box=(low, high), or box=None for no limits."
-            )
+        if (inputs.isfinite() & (inputs >= low) & (inputs <= high)).all():
+            return
+        if not inputs.isfinite().all():
+            raise InputError("The inputs hold NaN or infinite values.")
+        raise InputError(
+            f"Inputs range from {inputs.min():.4g} to {inputs.max():.4g} and leave the "
+            "threat's box. Give their true range as box=(low, high), or box=None for no limits."
+        )
 
     def record(self) -> dict[str, Any]:
         """Return the threat as JSON values. An open end of the box is "inf" or "-inf"."""
@@ -130,7 +137,31 @@ class Threat:
 
 
 def _exact(values: Any) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64)
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
+def _like(like: Tensor, values: Any, towards: int = 0) -> Tensor:
+    # A tracer's tensors hold no values, and must not be remembered.
+    make = _uploaded.__wrapped__ if torch.compiler.is_compiling() else _uploaded
+    return make(values, like.dtype, like.device, towards).clone()
+
+
+@lru_cache(maxsize=32)
+def _uploaded(values: Any, dtype: torch.dtype, device: torch.device, towards: int) -> Tensor:
+    """Round to ``dtype``: up (1), down (-1) or to the nearest (0). A GPU is sent each only once."""
+    rounded = torch.tensor(values, dtype=dtype, device="cpu")
+    if towards:
+        passed = towards * (rounded.double() - _exact(values)) < 0
+        back = rounded.nextafter(torch.full_like(rounded, towards * math.inf))
+        rounded = back.where(passed, rounded)
+    return rounded.to(device)
+
+
+def _checked_radius(given: Any) -> float:
+    radius = _plain(given, "radius")
+    if not isinstance(radius, float) or not 0 <= radius < math.inf:
+        raise InputError(f"The radius must be a finite number, 0 or more, not {given}.")
+    return radius
 
 
 def _plain(values: Any, name: str) -> Any:
