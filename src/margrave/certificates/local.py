@@ -9,6 +9,7 @@ from torch import Tensor
 from margrave.certificates.radii import Prover
 from margrave.certificates.record import UNPROVED, Certificate
 from margrave.core import collectives
+from margrave.core.judging import placement
 from margrave.core.progress import progress
 from margrave.data.split import Split
 from margrave.graph.rounding import UNIT
@@ -122,7 +123,8 @@ class LocalProver:
         area, logits = self.surveyor.survey(prover.points(inputs), ball, stage.operations)
         gaps = logits.gather(1, labels[:, None]) - logits
         needed = 4 * UNIT * gaps.abs() - gaps + prover.allowance_at(inputs)[:, None]
-        bounds = margin_changes(area, labels, wanted, needed, stage.method, stage.steps)
+        device = placement(prover.model)[0]
+        bounds = margin_changes(area, labels, wanted, needed, stage.method, stage.steps, device)
         still_open = wanted & ~(bounds > needed)
         losses = (-bounds / gaps).nan_to_num(math.inf).clamp(min=1)
         return still_open, torch.where(still_open, losses, 0).amax(1)

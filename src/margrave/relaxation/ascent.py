@@ -6,7 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from margrave.core.precision import full_precision
 from margrave.relaxation.neighbourhood import Neighbourhood
+from margrave.relaxation.placing import for_searching
 
 REVIEWS = 10
 
@@ -22,11 +24,26 @@ class Family(Protocol):
     def project(self, parameters: Tensor) -> Tensor: ...
 
 
-def ascend(family: Family, area: Neighbourhood, rows: Tensor, needed: Tensor, steps: int) -> Tensor:
-    """Return proved bounds. A row stops once it passes ``needed``, or clearly never will."""
-    active = torch.arange(len(rows))
-    rough, goal = area.take(active, torch.float32), needed.float() + 1e-4 * needed.abs().float()
-    parameters, rates = family.start(rough, rows.float())
+def ascend(
+    family: Family,
+    area: Neighbourhood,
+    rows: Tensor,
+    needed: Tensor,
+    steps: int,
+    device: torch.device,
+) -> Tensor:
+    """Search in float32 on ``device``, and return the bounds that the best parameters prove."""
+    goal = needed.float() + 1e-4 * needed.abs().float()
+    rough = for_searching(area, device)
+    with full_precision(device):
+        best = _search(family, rough, rows.float().to(device), goal.to(device), steps)
+    return family.bound(area, rows, best.cpu().double().nan_to_num(0.0, 0.0, 0.0))
+
+
+def _search(family: Family, rough: Neighbourhood, rows: Tensor, goal: Tensor, steps: int) -> Tensor:
+    """Return each row's best parameters. A row stops once it passes its goal, or never will."""
+    active = torch.arange(len(rows), device=rows.device)
+    parameters, rates = family.start(rough, rows)
     best, highest = parameters.clone(), torch.full_like(goal, -torch.inf)
     reviewed = highest.clone()
     mean, square = torch.zeros_like(parameters), torch.zeros_like(parameters)
@@ -34,12 +51,13 @@ def ascend(family: Family, area: Neighbourhood, rows: Tensor, needed: Tensor, st
     for step in range(1, steps + 1):
         with torch.enable_grad():
             trial = parameters.detach().requires_grad_()
-            values = family.bound(rough, rows[active].float(), trial)
+            values = family.bound(rough, rows[active], trial)
             slopes = torch.zeros_like(trial)
             if values.requires_grad:
                 slopes = torch.autograd.grad(values.sum(), trial)[0].nan_to_num_(0.0, 0.0, 0.0)
         better = values.detach() > highest[active]
-        best[active[better]], highest[active[better]] = parameters[better], values.detach()[better]
+        best[active] = parameters.where(better[:, None], best[active])
+        highest[active] = values.detach().where(better, highest[active])
         # Adam, written out so that finished rows can leave.
         mean.lerp_(slopes, 0.2)
         square.lerp_(slopes.square(), 0.05)
@@ -50,9 +68,10 @@ def ascend(family: Family, area: Neighbourhood, rows: Tensor, needed: Tensor, st
             gained, lacking = (highest - reviewed)[active], (goal - highest)[active]
             keep = (lacking > 0) & ~(gained * (steps - step) / period * 2 < lacking)
             keep |= (lacking > 0) & (step < 3 * period)
+            keep = keep.nonzero()[:, 0]
             reviewed, active = highest.clone(), active[keep]
             if not len(active):
                 break
             parameters, rates, mean, square = (x[keep] for x in (parameters, rates, mean, square))
             rough = rough.take(keep, torch.float32)
-    return family.bound(area, rows, best.double().nan_to_num(0.0, 0.0, 0.0))
+    return best

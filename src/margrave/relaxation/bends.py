@@ -81,6 +81,11 @@ class Kinks(Bend):
         return self.centre.new_tensor([1.0, -1.0]).repeat_interleave(self.centre.shape[1] // 2)
 
     @cached_property
+    def leaks(self) -> bool:
+        """Whether any slope is not 0. It is asked once, because a GPU waits for the answer."""
+        return bool(self.slope.any())
+
+    @cached_property
     def unstable(self) -> Tensor:
         return (self.centre + self.low < 0) & (self.centre + self.high > 0) & (self.slope != 1)
 
@@ -122,7 +127,7 @@ class Kinks(Bend):
         return changes.amin(0), changes.amax(0)
 
     def pull(self, rows: Tensor, choices: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        rows, leaks = self.turned(rows), bool(self.slope.any())
+        rows, leaks = self.turned(rows), self.leaks
         bent = rows * (1 - self.slope) if leaks else rows
         centre, alpha = self.centre, self.default_choices
         if choices is not None:
@@ -145,8 +150,7 @@ class Curves(Bend):
 
     def _range(self, slope: Tensor | float) -> tuple[Tensor, Tensor]:
         """Bound the output's change less ``slope`` times the input's."""
-        shares = torch.linspace(0, 1, GRID, dtype=self.low.dtype)
-        steps = [self.low.lerp(self.high, share) for share in shares]
+        steps = [self.low.lerp(self.high, place / (GRID - 1)) for place in range(GRID)]
         steps += [(knot - self.centre).clamp(self.low, self.high) for knot in self.op.knots]
         changes = torch.stack(steps)
         rests = self.op(self.centre + changes) - self.op(self.centre) - slope * changes

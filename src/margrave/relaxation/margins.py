@@ -4,6 +4,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from margrave.relaxation.ascent import ascend
 from margrave.relaxation.neighbourhood import Neighbourhood
@@ -19,45 +20,57 @@ MOST_RIVALS = 32
 
 
 def margin_changes(
-    area: Neighbourhood, labels: Tensor, wanted: Tensor, needed: Tensor, method: Method, steps: int
+    area: Neighbourhood,
+    labels: Tensor,
+    wanted: Tensor,
+    needed: Tensor,
+    method: Method,
+    steps: int,
+    device: torch.device | str = "cpu",
 ) -> Tensor:
     """Bound the change of z_label - z_j from below, for the ``wanted`` (example, class) pairs.
 
-    The search stops for a pair once its bound is above ``needed``, which is negative.
+    The search runs on ``device``. It stops for a pair once its bound is above ``needed``, which
+    is negative. What it finds is confirmed on the CPU, in float64.
     """
-    identity = torch.eye(wanted.shape[1], dtype=torch.float64)
+    device = torch.device(device)
+
+    def one_hot(classes: Tensor) -> Tensor:
+        return F.one_hot(classes, wanted.shape[1]).double()
+
     bounds = torch.full_like(needed, -torch.inf)
     widest = max(node.size for node in area.graph.nodes)
     for rivals in (
         wanted.any(0).nonzero()[:, 0].split(1 + ENTRIES_AT_ONCE // (len(labels) * widest))
     ):
-        bounds[:, rivals] = area.lowest(area.graph.last, identity[labels, None] - identity[rivals])
+        bounds[:, rivals] = area.lowest(area.graph.last, one_hot(labels)[:, None] - one_hot(rivals))
 
     def still_open() -> Tensor:
         return wanted & ~(bounds > needed)
 
+    def searched(part: Neighbourhood, rows: Tensor, goals: Tensor) -> Tensor:
+        if method != "semidefinite":
+            family = Quadratic() if method == "quadratic" else Slopes()
+            return ascend(family, part, rows, goals, steps, device)
+        each = enumerate(zip(rows, goals.tolist(), strict=True))
+        return rows.new_tensor(
+            [
+                semidefinite_bound(part.take([i]), row, goal, steps, device)
+                for i, (row, goal) in each
+            ]
+        )
+
     def search(pairs: Tensor) -> None:
         for part in pairs.nonzero().split(PAIRS_AT_ONCE) if pairs.any() else ():
             examples, classes = part.T
-            rows = identity[labels[examples]] - identity[classes]
-            found = _searched(area.take(examples), rows, needed[examples, classes], method, steps)
+            rows = one_hot(labels[examples]) - one_hot(classes)
+            found = searched(area.take(examples), rows, needed[examples, classes])
             bounds[examples, classes] = found.maximum(bounds[examples, classes])
 
     # An example is lost with its hardest rival, so the others wait for that one.
     hardness = torch.where(still_open(), (bounds / needed).nan_to_num(0.0), -torch.inf)
-    hardest = still_open() & (identity[hardness.argmax(1)] > 0)
+    hardest = still_open() & (one_hot(hardness.argmax(1)) > 0)
     hardest &= (still_open().sum(1, keepdim=True) <= MOST_RIVALS) & (needed < 0)
     search(hardest)
     search(still_open() & (hardest & ~still_open()).any(1, keepdim=True))
     return bounds
-
-
-def _searched(
-    area: Neighbourhood, rows: Tensor, needed: Tensor, method: Method, steps: int
-) -> Tensor:
-    if method != "semidefinite":
-        return ascend(Quadratic() if method == "quadratic" else Slopes(), area, rows, needed, steps)
-    each = range(len(rows))
-    return rows.new_tensor(
-        [semidefinite_bound(area.take([i]), rows[i], float(needed[i]), steps) for i in each]
-    )

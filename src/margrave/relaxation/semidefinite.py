@@ -17,6 +17,7 @@ from torch import Tensor
 
 from margrave.graph.rounding import gamma, lengths
 from margrave.relaxation.neighbourhood import Neighbourhood
+from margrave.relaxation.placing import moved
 from margrave.relaxation.reduction import Problem, reduced
 
 # A step takes a time of k³ for k neurons, so a larger budget of steps admits more of them.
@@ -40,7 +41,8 @@ class _Point:
         big, alpha, beta, ball = multipliers.split([k, k, k, 1])
         if not ((multipliers[k:] > 0).all() and multipliers.isfinite().all()):
             return None
-        half = torch.cat([torch.eye(k + 1, 2 * k + 1) * ball, big[:, None] * problem.gaps]) / 2
+        on_ball = torch.eye(k + 1, 2 * k + 1, device=ball.device) * ball
+        half = torch.cat([on_ball, big[:, None] * problem.gaps]) / 2
         matrix = half + half.T
         factor, failed = torch.linalg.cholesky_ex(matrix)
         linear = problem.target + (big * problem.p0 - beta) @ problem.gaps
@@ -109,16 +111,30 @@ class _Point:
         )
 
 
-def semidefinite_bound(area: Neighbourhood, row: Tensor, needed: float, steps: int) -> float:
-    """Bound ``row · δ`` for one example from below, stopping once ``needed`` is passed or lost."""
+def semidefinite_bound(
+    area: Neighbourhood, row: Tensor, needed: float, steps: int, device: torch.device
+) -> float:
+    """Bound ``row · δ`` for one example from below, stopping once ``needed`` is passed or lost.
+
+    The multipliers are sought on ``device``, and their bound is confirmed on the CPU.
+    """
     posed = reduced(area, row, NEURONS_PER_STEP * steps)
     if posed is None:
         return -torch.inf
     problem, unit, error = posed
-    k, goal = len(problem.p0), (needed + error) / unit
-    point = _start(problem)
+    point = _search(moved(problem, device), (needed + error) / unit, steps)
+    if point and device.type != "cpu":
+        point = _Point.at(problem, point.multipliers.cpu())
     if point is None:
         return -torch.inf
+    bound = point.proved() * unit
+    return bound - 1e-9 * abs(bound) - error
+
+
+def _search(problem: Problem, goal: float, steps: int) -> _Point | None:
+    k, point = len(problem.p0), _start(problem)
+    if point is None:
+        return None
     # A barrier of this weight keeps H definite. The weight falls as fast as Newton can follow.
     weight, share = float(point.multipliers[-1]) / k, 0.6
     for _ in range(steps):
@@ -132,14 +148,13 @@ def semidefinite_bound(area: Neighbourhood, row: Tensor, needed: float, steps: i
         lost = length == 1 and point.value + 5 * k * weight < goal
         if lost or point.value > goal + 1e-4 * abs(goal):
             break
-    bound = point.proved() * unit
-    return bound - 1e-9 * abs(bound) - error
+    return point
 
 
 def _start(problem: Problem) -> _Point | None:
     """Find multipliers well inside the feasible set, with Λ as large as each neuron's influence."""
     k = len(problem.p0)
-    coupling = (problem.gaps[:, k + 1 :] - torch.eye(k)).square()
+    coupling = (problem.gaps[:, k + 1 :] - torch.eye(k, device=problem.gaps.device)).square()
     for attempt in range(1, 40):
         ball = 2.0 ** (attempt / 2)
         own = problem.target[k + 1 :].abs() + ball / k

@@ -1,0 +1,68 @@
+"""A model on the device gets the certificate that it gets on the CPU."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import margrave as mg
+from margrave.certificates import local
+from margrave.relaxation import ascent, semidefinite
+
+NETWORKS = {
+    "dense": lambda: [nn.Flatten(), nn.Linear(36, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU()],
+    "curves": lambda: [nn.Flatten(), nn.Linear(36, 16), nn.GELU(), nn.Linear(16, 16), nn.PReLU(16)],
+    "convolutional": lambda: [
+        *(nn.Conv2d(1, 4, 3, padding=1, padding_mode="circular"), nn.BatchNorm2d(4), nn.ReLU()),
+        *(nn.MaxPool2d(2), nn.Conv2d(4, 4, 2), nn.LeakyReLU(), nn.Flatten()),
+    ],
+    "orthogonal": lambda: [
+        *(mg.layers.conv2d("cayley", 1, 4), mg.layers.MaxMin(), mg.layers.conv2d("bro", 4, 4)),
+        *(mg.layers.MaxMin(), nn.Flatten(), nn.Linear(144, 16)),
+    ],
+}
+
+
+def problem(name, norm):
+    """Return a model, examples, and a threat at which the global bound proves a tenth of them."""
+    model, inputs = nn.Sequential(*NETWORKS[name](), nn.Linear(16, 3)), torch.rand(30, 1, 6, 6)
+    with torch.no_grad():
+        model[-1].bias -= model.eval()(inputs).mean(0)
+    examples = inputs, model(inputs).argmax(1)
+    radii = mg.certify(model, examples, mg.Threat(norm, 0.1), effort="quick").radii
+    return model, examples, mg.Threat(norm, radii.quantile(0.9).item())
+
+
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_verdicts_are_those_of_the_cpu(device, name, norm):
+    model, examples, threat = problem(name, norm)
+    expected = mg.certify(model, examples, threat)
+    moved = copy.deepcopy(model).to(device)
+    found = mg.certify(moved, examples, threat)
+    assert expected.certified_accuracy > expected.global_certified_accuracy > 0
+    assert found.certified.tolist() == expected.certified.tolist()
+    assert found.global_radii.tolist() == pytest.approx(expected.global_radii.tolist(), rel=1e-4)
+    assert all(each.device == device for each in moved.parameters())
+
+
+@pytest.mark.parametrize("method", ["linear", "quadratic", "semidefinite"])
+def test_a_search_runs_on_the_device_and_proves_what_the_cpu_does(device, method, monkeypatch):
+    model, examples, threat = problem("dense", "l2")
+    threat, searched = threat.at(2.5 * threat.radius), []
+    monkeypatch.setitem(local.STAGES, "default", (local.Stage(method, 6e10, 28),))
+    expected = mg.certify(model, examples, threat)
+    module = semidefinite if method == "semidefinite" else ascent
+    search = module._search
+
+    def watched(*arguments):
+        found = search(*arguments)
+        searched.append(getattr(found, "multipliers", found).device)
+        return found
+
+    monkeypatch.setattr(module, "_search", watched)
+    found = mg.certify(model.to(device), examples, threat)
+    assert set(searched) == {device}
+    assert found.certified.tolist() == expected.certified.tolist()
+    assert method in found.method
