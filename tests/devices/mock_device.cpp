@@ -153,7 +153,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   // PyTorch's defaults for these would refuse an unknown device, or hide the arguments from us.
   for (const char* name :
        {"convolution", "convolution_backward", "index.Tensor", "native_layer_norm",
-        "native_group_norm"}) {
+        "native_group_norm", "conj_physical_"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_on_the_cpu>());
   }
 }

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from margrave.core import collectives
 from margrave.core.errors import InputError, MargraveError
@@ -53,6 +54,19 @@ def seed_model(device: torch.device, seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+
+
+@contextmanager
+def together_on_the_cpu(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Lend tensors to the CPU, to be changed in place, for one download and one upload in all."""
+    if all(each.is_cpu for each in tensors):
+        yield tensors
+        return
+    device, sizes = tensors[0].device, [each.numel() for each in tensors]
+    joined = torch.cat([each.flatten().to(device) for each in tensors]).cpu()
+    yield [part.view(each.shape) for each, part in zip(tensors, joined.split(sizes), strict=True)]
+    for each, part in zip(tensors, joined.to(device, non_blocking=True).split(sizes), strict=True):
+        each.copy_(part.view(each.shape))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -14,6 +14,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from margrave.core.capturing import is_traced
+
 
 @dataclass(frozen=True)
 class Window:
@@ -25,7 +27,7 @@ class Window:
 
     def matrices(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """Return the real matrices that transform the columns, then the rows. Both have norm 1."""
-        if torch.compiler.is_compiling():
+        if is_traced():
             return _matrices(self, like.dtype, like.device)
         return _remembered_matrices(self, like.dtype, like.device)
 

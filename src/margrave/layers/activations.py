@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from margrave.core.capturing import is_captured
 from margrave.core.errors import InputError
 from margrave.layers.autodiff import is_plain_backward, is_transformed
 
@@ -63,7 +64,7 @@ class L2Pool2d(nn.Module):
         self.size = size
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if torch.compiler.is_exporting():
+        if is_captured():
             return nn.functional.lp_pool2d(inputs, 2, self.size)
         # lp_pool2d has a NaN gradient on a window of zeros; a norm does not.
         windows = inputs.unfold(2, self.size, self.size).unfold(3, self.size, self.size)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from margrave.core import fourier
 from margrave.core.caching import cached
+from margrave.core.capturing import is_captured
 from margrave.core.checks import check_choice
 from margrave.core.errors import InputError
 from margrave.core.precision import full_precision
@@ -113,10 +114,13 @@ class BROConv2d(Convolution):
         return resized(self._reflect_quickly(images, window), self.outputs, -3)
 
     def _reflect_plainly(self, images: Tensor, window: fourier.Window) -> Tensor:
-        basis = orthonormal_basis(self.free_weight(), window, self.weight.dtype)
-        if torch.compiler.is_exporting():
-            return fourier.frozen_reflect(images, basis, window.offset)
-        return fourier.reflect(images, basis, window)
+        def basis() -> Tensor:
+            return orthonormal_basis(self.free_weight(), window, self.weight.dtype)
+
+        if is_captured():
+            frozen = cached((self, "basis", window), basis)
+            return fourier.frozen_reflect(images, frozen, window.offset)
+        return fourier.reflect(images, basis(), window)
 
     def _reflect_quickly(self, images: Tensor, window: fourier.Window) -> Tensor:
         dtype = self.weight.dtype

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from margrave.core import fourier
+from margrave.core.capturing import is_captured
 from margrave.layers import orthogonalizers
 from margrave.layers.base import (
     CONVOLUTIONS,
@@ -25,7 +26,7 @@ class FourierConvolution(Convolution):
     def convolve(self, images: Tensor) -> Tensor:
         window = fourier.centred(images, self.padding)
         matrices = self.derived(window, lambda free: self._matrices(free, window))
-        if torch.compiler.is_exporting():
+        if is_captured():
             return self.biased(fourier.frozen_multiply(images, matrices, self.padding))
         return self.biased(fourier.multiply(images, matrices, window))
 
@@ -112,7 +113,7 @@ class PatchConv2d(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         kernel = self.dense.constrained_weight().unflatten(1, (-1, self.size, self.size))
         images = pad_to_multiple(inputs, self.size)
-        if torch.compiler.is_exporting():
+        if is_captured():
             return F.conv2d(images, kernel, self.dense.bias, self.size)
         # One product, from and to the memory layout of the Fourier layers.
         pixels = images.permute(3, 2, 0, 1).unflatten(1, (-1, self.size))

@@ -39,15 +39,29 @@ def orthonormal_rows(wide: Tensor, shift: Tensor) -> Tensor:
     return _differentiable_rows(wide, shift)
 
 
-def _factor(wide: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+def factor_without_waiting(gram: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the Cholesky factors of Gram matrices that hold the ridge ``shift``, and its new size.
+
+    Rounding can make a float32 factorisation fail. A CPU then tries again in float64, but on a
+    GPU the question whether it failed would stall every step. So all are factorised twice, and
+    those that failed get a ridge that is larger than any rounding.
+    """
+    factor, failures = torch.linalg.cholesky_ex(gram)
+    if gram.dtype.to_real() == torch.float64:
+        return factor, shift
+    extra = (failures > 0)[..., None, None] * (shift * max(gram.shape[-1], 64))
+    return torch.linalg.cholesky_ex(gram + extra * identity_like(gram))[0], shift + extra
+
+
+def _gram(wide: Tensor, shift: Tensor) -> Tensor:
     gram = wide @ wide.mH
-    return torch.linalg.cholesky_ex(gram + shift * identity_like(gram))
+    return gram + shift * identity_like(gram)
 
 
 def _differentiable_rows(wide: Tensor, shift: Tensor) -> Tensor:
     exact = widened(wide)
-    rows = torch.linalg.solve_triangular(_factor(exact, shift)[0], exact, upper=False)
-    return rows.to(wide.dtype)
+    factor = torch.linalg.cholesky_ex(_gram(exact, shift))[0]
+    return torch.linalg.solve_triangular(factor, exact, upper=False).to(wide.dtype)
 
 
 class _OrthonormalRows(torch.autograd.Function):
@@ -55,9 +69,12 @@ class _OrthonormalRows(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, wide: Tensor, shift: Tensor) -> Tensor:
-        factor, failures = _factor(wide, shift)
-        if failures.any():
-            factor = _factor(widened(wide), shift)[0].to(wide.dtype)
+        if wide.is_cpu:
+            factor, failures = torch.linalg.cholesky_ex(_gram(wide, shift))
+            if failures.any():
+                factor = torch.linalg.cholesky_ex(_gram(widened(wide), shift))[0].to(wide.dtype)
+        else:
+            factor, shift = factor_without_waiting(_gram(wide, shift), shift)
         # Solving from the right suits the row-major layout, and saves two transposes.
         rows = torch.linalg.solve_triangular(factor.mT, wide.mT, upper=True, left=False).mT
         ctx.save_for_backward(wide, shift, factor, rows)
@@ -99,7 +116,8 @@ def cayley(matrix: Tensor) -> Tensor:
     square, rest = matrix.tensor_split([matrix.shape[-2]], -1)
     skew = square - square.mH + rest @ rest.mH
     identity = identity_like(skew)
-    return torch.linalg.solve(identity + skew, torch.cat([identity - skew, -2 * rest], -1))
+    # I + skew is never singular, and checking that would make a GPU wait.
+    return torch.linalg.solve_ex(identity + skew, torch.cat([identity - skew, -2 * rest], -1))[0]
 
 
 @_either_shape

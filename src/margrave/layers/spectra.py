@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from margrave.layers.autodiff import remembered
+
 BYTES_IN_A_BAND = 2**21
 FEWEST_IN_A_BAND = 10
 
 
+@remembered
 def half_spectrum(grid: tuple[int, int]) -> Tensor:
     """Return (row, column) frequencies in turns per pixel, in the order of ``Window``."""
     rows = torch.arange(grid[0], dtype=torch.float64) / grid[0]
@@ -19,10 +22,15 @@ def half_spectrum(grid: tuple[int, int]) -> Tensor:
 
 def tap_phases(frequencies: Tensor, size: int, like: Tensor) -> Tensor:
     """Return ``exp(2πi f·t)`` for the taps t of a centred kernel: (frequencies, size²)."""
+    dtype = torch.complex128 if like.dtype == torch.float64 else torch.complex64
+    return _tap_phases(frequencies, size, dtype, like.device)
+
+
+@remembered
+def _tap_phases(frequencies: Tensor, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     offsets = torch.arange(size, dtype=torch.float64) - size // 2
     angles = 2 * math.pi * frequencies @ torch.cartesian_prod(offsets, offsets).T
-    dtype = torch.complex128 if like.dtype == torch.float64 else torch.complex64
-    return torch.complex(angles.cos(), angles.sin()).to(like.device, dtype)
+    return torch.complex(angles.cos(), angles.sin()).to(device, dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from margrave.layers.orthogonalizers import ridge
+from margrave.layers.orthogonalizers import factor_without_waiting, identity_like, ridge
 from margrave.layers.spectra import bands, tap_phases
 
 LARGEST_DIRECT_FACTOR = 16
@@ -21,11 +21,16 @@ def whiteners(kernel: Tensor, frequencies: Tensor) -> tuple[Tensor, bool]:
     shifts = _autocorrelation(kernel)
     even, odd = (shifts + shifts.mT).flatten(1), (shifts - shifts.mT).flatten(1)
     phases = tap_phases(frequencies, span, kernel)[:, span**2 // 2 :]
+
+    def gram(band: slice) -> Tensor:
+        flat = torch.complex(phases[band].real @ even, phases[band].imag @ odd)
+        return flat.view(-1, rank, rank)
+
+    if not kernel.is_cpu:
+        factor = factor_without_waiting(gram(slice(None)), kernel_ridge(kernel))[0]
+        return torch.linalg.solve_triangular(factor, identity_like(factor), upper=False), False
     inverses = phases.new_zeros(len(phases), rank, rank)
-    failures = []
-    for band in bands(inverses):
-        gram = torch.complex(phases[band].real @ even, phases[band].imag @ odd)
-        failures.append(_invert_factor(gram.view(-1, rank, rank), inverses[band]))
+    failures = [_invert_factor(gram(band), inverses[band]) for band in bands(inverses)]
     return inverses, bool(torch.stack(failures).any())
 
 
@@ -34,8 +39,8 @@ def _autocorrelation(kernel: Tensor) -> Tensor:
     rank, size = kernel.shape[1:3]
     taps = kernel.flatten(2).permute(2, 0, 1).contiguous()
     span = 2 * size - 1
-    places = torch.tensor([span * (tap // size) + tap % size for tap in range(size**2)])
-    places = places.to(kernel.device)
+    side = torch.arange(size, device=kernel.device)
+    places = (span * side[:, None] + side).flatten()
     shifts = kernel.new_zeros(span**2 // 2 + 1, rank, rank)
     for tap in range(size**2):
         later = taps[tap:]
@@ -54,8 +59,7 @@ def _invert_factor(gram: Tensor, inverse: Tensor) -> Tensor:
     size = gram.shape[-1]
     if size <= LARGEST_DIRECT_FACTOR:
         factor, failures = torch.linalg.cholesky_ex(gram)
-        identity = torch.eye(size, dtype=gram.dtype, device=gram.device)
-        inverse.copy_(torch.linalg.solve_triangular(factor, identity, upper=False))
+        inverse.copy_(torch.linalg.solve_triangular(factor, identity_like(gram), upper=False))
         return failures.any()
     top, bottom = slice(size // 2), slice(size // 2, None)
     failed = _invert_factor(gram[:, top, top], inverse[:, top, top])

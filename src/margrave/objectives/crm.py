@@ -104,5 +104,5 @@ def _log_estimates(step: Step) -> None:
         return
     classes = step.logits.shape[1]
     for bound in get_args(Method):
-        slopes = step.estimate.pairs(torch.arange(classes).to(step.labels), bound=bound)
+        slopes = step.estimate.pairs(torch.arange(classes, device=step.labels.device), bound=bound)
         step.log(f"estimated_{bound}", slopes.sum() / (classes * (classes - 1)))

@@ -1,8 +1,12 @@
 """CondLR: Savostianova, Zangrando, Ceruti and Tudisco, NeurIPS 2023, arXiv:2306.01485."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
+from margrave.core.devices import together_on_the_cpu
 from margrave.core.errors import InputError, TrainingError
 from margrave.core.tensors import precise
 from margrave.layers.low_rank.band import Centre, check_band, project_to_band
@@ -48,28 +52,29 @@ class CondLR(UnconstrainedSGD):
         return factors, {"layers": names}
 
     def _constrain(self, group: Group) -> None:
+        moved = {}
         for index, name in enumerate(group["layers"]):
-            factors = group["params"][3 * index : 3 * index + 3]
-            if all(each.grad is None for each in factors):
-                continue
-            try:
-                self._step_layer(*factors, group=group)  # type: ignore[misc]
-            except (torch.linalg.LinAlgError, InputError) as error:
-                raise TrainingError(
-                    f"CondLR cannot go on: the factor S of layer {name!r} is zero or not finite. "
-                    "Lower the learning rate or, if the layer starts at zero, name it in "
-                    "to_low_rank's skip."
-                ) from error
+            u, s, v = group["params"][3 * index : 3 * index + 3]
+            if any(each.grad is not None for each in (u, s, v)):
+                with _blaming(name):
+                    self._step_layer(u, s, v, group)
+                moved[name] = s
+        if not moved:
+            return
+        # A GPU is slow at small SVDs, and makes the host wait for each. So they all run on the CPU.
+        with together_on_the_cpu(list(moved.values())) as copies:
+            for name, s in zip(moved, copies, strict=True):
+                with _blaming(name):
+                    s.copy_(project_to_band(precise(s), group["tolerance"], group["centre"]))
 
-    def _step_layer(self, u: Tensor, s: Tensor, v: Tensor, *, group: Group) -> None:
+    def _step_layer(self, u: Tensor, s: Tensor, v: Tensor, group: Group) -> None:
         if self.state[s]:
-            inverse = torch.linalg.inv(precise(s))
+            inverse = torch.linalg.inv_ex(precise(s), check_errors=s.is_cpu).inverse
         else:
             inverse = torch.linalg.pinv(precise(s), rtol=NEGLIGIBLE)
         self._retract(u, inverse.T @ inverse, group)
         self._retract(v, inverse @ inverse.T, group)
         self._descend([s], group)
-        s.copy_(project_to_band(precise(s), group["tolerance"], group["centre"]))
 
     def _retract(self, factor: Tensor, inverse_gram: Tensor, group: Group) -> None:
         # A square factor spans everything already; S supplies its rotation.
@@ -79,6 +84,17 @@ class CondLR(UnconstrainedSGD):
         buffer.addmm_(factor, factor.T @ buffer, alpha=-1)
         moved = torch.addmm(precise(factor), precise(buffer), inverse_gram, alpha=-group["lr"])
         factor.copy_(orthonormalise(moved))
+
+
+@contextmanager
+def _blaming(layer: str) -> Iterator[None]:
+    try:
+        yield
+    except (torch.linalg.LinAlgError, InputError) as error:
+        raise TrainingError(
+            f"CondLR cannot go on: the factor S of layer {layer!r} is zero or not finite. Lower "
+            "the learning rate or, if the layer starts at zero, name it in to_low_rank's skip."
+        ) from error
 
 
 def factors_of(model: nn.Module, form: str, owner: str) -> tuple[list[str], list[Tensor]]:

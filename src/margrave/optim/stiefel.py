@@ -43,13 +43,13 @@ class ProjectedSGD(UnconstrainedSGD):
             momentum = precise(buffer.flatten(1).T)
             half = (momentum - x @ (x.T @ momentum) / 2) @ x.T
             rotation = half - half.T
-            size = min(group["lr"], 1 / (float(torch.linalg.matrix_norm(rotation, 1)) + 1e-8))
+            size = (1 / (torch.linalg.matrix_norm(rotation, 1) + 1e-8)).clamp(max=group["lr"])
             tangent = rotation @ x
             moved = self._move(x, rotation, tangent, size)
             buffer.copy_(tangent.T.reshape_as(weight))
             weight.copy_(moved.T.reshape_as(weight))
 
-    def _move(self, x: Tensor, rotation: Tensor, tangent: Tensor, size: float) -> Tensor:
+    def _move(self, x: Tensor, rotation: Tensor, tangent: Tensor, size: Tensor) -> Tensor:
         return orthonormalise(x + size * tangent)
 
 
@@ -57,8 +57,8 @@ class ProjectedSGD(UnconstrainedSGD):
 class CayleySGD(ProjectedSGD):
     """Move along the Cayley transform instead, by iterating ``Y ← X + (a / 2) A (X + Y)``."""
 
-    def _move(self, x: Tensor, rotation: Tensor, tangent: Tensor, size: float) -> Tensor:
-        moved = x + size * tangent
+    def _move(self, x: Tensor, rotation: Tensor, tangent: Tensor, size: Tensor) -> Tensor:
+        moved, half_turn = x + size * tangent, size / 2 * rotation
         for _ in range(CAYLEY_ITERATIONS):
-            moved = torch.addmm(x, rotation, x + moved, alpha=size / 2)
+            moved = torch.addmm(x, half_turn, x + moved)
         return moved

@@ -82,12 +82,18 @@ class Batches:
     def _load(
         self, source: Source, indices: Tensor, draws: Tensor, threat: Threat
     ) -> tuple[Tensor, Tensor]:
-        inputs, labels = source.split.batch(indices)
+        split, device = source.split, self.like.device
+        rows = indices if split.rows is None else split.rows[indices]
+        # One upload carries all the small numbers. float64 holds each of them exactly.
+        numbers = torch.column_stack([rows, split.labels[indices], draws.double()])
+        numbers = numbers.to(device, non_blocking=True)
+        picked = split.stored[rows if split.stored.is_cpu else numbers[:, 0].long()]
+        inputs, labels = Split(picked.to(device), numbers[:, 1].long())
         inputs = inputs.to(self.like)
-        changed = source.augmentation.change(inputs, draws)
+        changed = source.augmentation.change(inputs, numbers[:, 2:].to(draws.dtype))
         if changed is not inputs:
             changed = changed.clamp(*threat.limits(changed))
-        return changed, labels.to(inputs.device)
+        return changed, labels
 
 
 def _near(source: Source, like: Tensor) -> Source:

@@ -2,16 +2,18 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from margrave.core import collectives
-from margrave.core.devices import own_random_state
-from margrave.core.errors import InputError
+from margrave.core.devices import is_out_of_memory, own_random_state
+from margrave.core.errors import InputError, MargraveError
 from margrave.core.interrupts import Interrupted, deferred_signals
 from margrave.core.judging import count_classes, to_model
 from margrave.core.memory import keep_freed_memory
@@ -27,6 +29,8 @@ from margrave.training.stepping import Stepper
 from margrave.training.validation import validate
 
 History = list[dict[str, Any]]
+
+ENTRIES_CHECKED_AT_ONCE = 2**22
 
 
 @dataclass
@@ -65,14 +69,15 @@ class Trainer:
         for split in filter(None, (real.split, generated.split if generated else None, validation)):
             split.check_labels(classes)
             if split.stored.is_floating_point():
-                for chunk, _ in split.batches(4096):
+                for chunk, _ in split.batches(max(1, ENTRIES_CHECKED_AT_ONCE // inputs[0].numel())):
                     threat.check(chunk)
             else:
                 threat.check(split.batch(slice(256))[0])
         if not self._is_finite():
             raise InputError("The model holds NaN or infinite weights before training.")
-        objective.prepare(model, inputs, labels.to(inputs.device), threat)
-        self.batches = Batches(real, generated, settings, inputs, classes)
+        with self._memory_advice():
+            objective.prepare(model, inputs, labels.to(inputs.device), threat)
+            self.batches = Batches(real, generated, settings, inputs, classes)
         self.steps = settings.epochs * self.batches.per_epoch
         self.select = self._criterion()
         self.stepper = Stepper(model, objective, optimizer, self.batches, settings)
@@ -100,7 +105,11 @@ class Trainer:
         if not self.model.training:
             self.model.train()
         try:
-            with own_random_state(self.stepper.device), deferred_signals() as signals:
+            with (
+                own_random_state(self.stepper.device),
+                deferred_signals() as signals,
+                self._memory_advice(),
+            ):
                 self._run(checkpoints, after_epoch, signals)
         finally:
             self.stepper.set_rates(1.0)
@@ -108,6 +117,21 @@ class Trainer:
         if self.position.best_weights is not None:
             self.model.load_state_dict(self.position.best_weights)
         self.model.eval()
+
+    @contextmanager
+    def _memory_advice(self) -> Iterator[None]:
+        """Training never halves its batch unasked, because that would change what is learnt."""
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            parts = self.settings.accumulate
+            raise MargraveError(
+                f"Out of memory in training, with {-(-self.settings.batch_size // parts)} examples "
+                f"in a pass. Set train.accumulate={2 * parts} to take each step in smaller passes, "
+                "or use a smaller model."
+            ) from error
 
     def _run(
         self,
@@ -209,7 +233,7 @@ class Trainer:
         )
 
     def _is_finite(self) -> bool:
-        return all(tensor.isfinite().all() for tensor in self.model.parameters())
+        return bool(torch.stack([each.isfinite().all() for each in self.model.parameters()]).all())
 
     def _parts(self) -> dict[str, Any]:
         return {"model": self.model, "optimizer": self.optimizer, "objective": self.objective}

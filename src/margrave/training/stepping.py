@@ -83,7 +83,7 @@ class Stepper:
     def _check_and_clip(self, loss: Tensor, progress: Progress) -> None:
         gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
         size = nn.utils.get_total_norm(gradients)
-        if not (loss.isfinite() and size.isfinite()):
+        if not loss.isfinite() & size.isfinite():  # The one place where a step waits for a GPU.
             raise self.divergence(progress)
         if self.settings.clip_norm:
             nn.utils.clip_grads_with_norm_(self.model.parameters(), self.settings.clip_norm, size)

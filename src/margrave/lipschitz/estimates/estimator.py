@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from margrave.core.checks import check_choice
 from margrave.core.errors import InputError
-from margrave.core.judging import to_model
+from margrave.core.judging import placement, to_model
 from margrave.core.precision import full_precision
 from margrave.lipschitz.estimates.network import network_of
 from margrave.lipschitz.estimates.nodes import Nonlinear
@@ -141,7 +141,8 @@ class Estimator:
                 self._vectors[products], self._owed[products] = current, 0
             return current
 
-        return Estimate(self._products_for, vectors, to_model(torch.ones(()), self._model))
+        device, dtype = placement(self._model)
+        return Estimate(self._products_for, vectors, torch.ones((), dtype=dtype, device=device))
 
     def _products_for(self, bound: str, directions: int) -> Products:
         key = (bound if self._splits else "naive", directions)

@@ -1,5 +1,6 @@
 """Turn a model into the nodes that the estimates work on."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -45,8 +46,8 @@ def _input(shape: tuple[int, ...], scale: Any) -> Node:
     node = gain((), shape)
     if scale is None:
         return node
-    units = torch.as_tensor(scale, dtype=torch.float64)
-    return Linear((node,), shape, lambda _, changes: changes * units.to(changes))
+    placed = cache(torch.as_tensor(scale, dtype=torch.float64).to)  # One upload serves every step.
+    return Linear((node,), shape, lambda _, x: x * placed(x.device, x.dtype))
 
 
 def _node(call: Call, inputs: tuple[Node, ...], sorted_pairs: dict[frozenset[Node], Node]) -> Node:

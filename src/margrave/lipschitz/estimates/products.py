@@ -18,7 +18,7 @@ from torch import Tensor
 
 from margrave.lipschitz.estimates.nodes import Linear, Node, Nonlinear
 from margrave.lipschitz.estimates.recording import Weights
-from margrave.lipschitz.estimates.subspaces import leading_norm, orthonormal, unit
+from margrave.lipschitz.estimates.subspaces import leading_norms, orthonormal, unit
 
 Path = tuple[Nonlinear, Nonlinear]
 Vectors = dict[Nonlinear, Tensor]
@@ -134,16 +134,21 @@ class Products:
 
     def constants(self, weights: Weights, vectors: Vectors, one: Tensor) -> dict[Nonlinear, Tensor]:
         """Return m for each nonlinear map. The vectors are constants for the gradient."""
-        images = self._images(weights, vectors)
+        images = {
+            path: block.reshape(len(block), -1)
+            for node, each in self._images(weights, vectors).items()
+            for path, block in zip(
+                self._ending[node], each.split(self._sizes(self._ending[node])), strict=True
+            )
+        }
+        norms = dict(zip(images, leading_norms(list(images.values())), strict=True))
         constants: dict[Nonlinear, Tensor] = {}
         rests: dict[Nonlinear, Tensor] = {}
         for node, sources in self._sources.items():
             terms = [rests[j] for j, link in sources.items() if link.isometry]
-            if node in images:
-                flat = images[node].reshape(len(images[node]), -1)
-                blocks = flat.split(self._sizes(self._ending[node]))
-                norms = torch.stack([leading_norm(block) for block in blocks])
-                terms.append(norms @ torch.stack([rests[j] for j, _ in self._ending[node]]))
+            if paths := self._ending[node]:
+                factors = torch.stack([norms[path] for path in paths])
+                terms.append(factors @ torch.stack([rests[j] for j, _ in paths]))
             constants[node] = sum(terms[1:], terms[0]) if terms else one
             rests[node] = constants[node] * node.split(weights, self.transformed)[1]
         return constants
