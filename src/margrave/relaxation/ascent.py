@@ -8,7 +8,7 @@ from torch import Tensor
 
 from margrave.core.precision import full_precision
 from margrave.relaxation.neighbourhood import Neighbourhood
-from margrave.relaxation.placing import for_searching
+from margrave.relaxation.placing import CPU, for_searching
 
 REVIEWS = 10
 
@@ -30,7 +30,7 @@ def ascend(
     rows: Tensor,
     needed: Tensor,
     steps: int,
-    device: torch.device,
+    device: torch.device = CPU,
 ) -> Tensor:
     """Search in float32 on ``device``, and return the bounds that the best parameters prove."""
     goal = needed.float() + 1e-4 * needed.abs().float()

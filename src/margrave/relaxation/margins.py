@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from margrave.relaxation.ascent import ascend
 from margrave.relaxation.neighbourhood import Neighbourhood
+from margrave.relaxation.placing import CPU
 from margrave.relaxation.quadratic import Quadratic
 from margrave.relaxation.semidefinite import semidefinite_bound
 from margrave.relaxation.slopes import Slopes
@@ -26,14 +27,13 @@ def margin_changes(
     needed: Tensor,
     method: Method,
     steps: int,
-    device: torch.device | str = "cpu",
+    device: torch.device = CPU,
 ) -> Tensor:
     """Bound the change of z_label - z_j from below, for the ``wanted`` (example, class) pairs.
 
     The search runs on ``device``. It stops for a pair once its bound is above ``needed``, which
     is negative. What it finds is confirmed on the CPU, in float64.
     """
-    device = torch.device(device)
 
     def one_hot(classes: Tensor) -> Tensor:
         return F.one_hot(classes, wanted.shape[1]).double()

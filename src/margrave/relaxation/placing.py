@@ -12,6 +12,8 @@ from margrave.relaxation.neighbourhood import Neighbourhood
 
 Value = TypeVar("Value")
 
+CPU = torch.device("cpu")
+
 # A graph's weights are uploaded once, and leave the device with the graph.
 _graphs: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from margrave.graph.rounding import gamma, lengths
 from margrave.relaxation.neighbourhood import Neighbourhood
-from margrave.relaxation.placing import moved
+from margrave.relaxation.placing import CPU, moved
 from margrave.relaxation.reduction import Problem, reduced
 
 # A step takes a time of k³ for k neurons, so a larger budget of steps admits more of them.
@@ -112,7 +112,7 @@ class _Point:
 
 
 def semidefinite_bound(
-    area: Neighbourhood, row: Tensor, needed: float, steps: int, device: torch.device
+    area: Neighbourhood, row: Tensor, needed: float, steps: int, device: torch.device = CPU
 ) -> float:
     """Bound ``row · δ`` for one example from below, stopping once ``needed`` is passed or lost.
 
