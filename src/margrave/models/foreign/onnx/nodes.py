@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from margrave.core import fourier
+from margrave.core.capturing import is_captured
 from margrave.core.extras import require
 from margrave.models.foreign.onnx.fourier import recognise
 from margrave.models.foreign.onnx.table import expect, operator
@@ -33,7 +34,7 @@ def fourier_layer(
     x: Tensor, weight: Tensor, kind: str, size: tuple[int, int], padding: int
 ) -> Tensor:
     expect("input shape", tuple(x.shape[1:]), (weight.shape[1], *size))
-    if torch.compiler.is_exporting():
+    if is_captured():
         return getattr(fourier, f"frozen_{kind}")(x, weight, padding)
     return getattr(fourier, kind)(x, weight, fourier.centred(x, padding))
 
