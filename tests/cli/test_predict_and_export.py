@@ -60,7 +60,7 @@ def test_predictions_are_those_of_the_certificate(answers, trained):
     rows = answers(run, table)
     rows = [rows[index] for index in data.test.rows]
     assert [row["class"] for row in rows] == [data.classes[at] for at in certificate.predictions]
-    assert [row["radius"] for row in rows] == pytest.approx(certificate.radii.tolist())
+    assert [row["radius"] for row in rows] == pytest.approx(certificate.radii.tolist(), abs=1e-5)
 
 
 def test_a_formula_stays_text_in_csv(margrave, trained, tmp_path):

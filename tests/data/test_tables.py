@@ -112,7 +112,7 @@ def test_parquet_categories_are_not_numbers(tmp_path):
         (CLEAN.replace("area", "target").replace("kind", "label"), "data.label"),
         (csv_text([row[::-1] for row in ROWS]), "column 'größe': the label .* data.label"),
         (with_column("city", ["Ulm", "Rom"] * 15), r"'city' \(row 2: 'Ulm'\).*data.drop"),
-        (with_column("sick", ["TRUE", "FALSE"] * 15), "'sick'"),
+        (with_column("sick", ["yes", "no"] * 15), "'sick'"),
         ("a;b\n1.234;x\n2.500;y\n", "row 2, column 'a': '1.234' may be 1.234 or 1234"),
         ("\n\n", "empty"),
         ("a,b,label\n", "no rows"),
@@ -177,8 +177,10 @@ def test_numbers_as_column_names(tmp_path):
     body = csv_text(ROWS[1:])
     assert loaded(tmp_path, "400,402,404,label\n" + body).test.features == ("400", "402", "404")
     assert len(loaded(tmp_path, "0,1,2,3\n" + body, test=1).test) == 30
-    with pytest.raises(InputError, match="If it is a header"):
-        loaded(tmp_path, "400,402,404,kind\n" + body)
+    data = loaded(tmp_path, "400,402,404,kind\n" + body, test=1)
+    assert data.test.features == ("400", "402", "404") and data.classes == ("Bénin", "Malin")
+    with pytest.raises(InputError, match=r"If it is a header, set data\.header=true"):
+        loaded(tmp_path, "5,2000,0,kind\n" + body)
 
 
 def test_scale_is_the_deviation_of_the_training_rows(tmp_path):

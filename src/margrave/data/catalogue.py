@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from margrave.core.errors import InputError
-from margrave.core.progress import note
 from margrave.data.storage import cache_folder
-
-TIMEOUT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -60,28 +57,17 @@ def catalogue_name(spelling: str) -> str | None:
 
 def fetch(name: str) -> Path:
     """Return the set's only file or its folder, downloading whatever is missing or damaged."""
-    import pooch
+    from margrave.data.downloads import download
 
-    download, folder = CATALOGUE[name], cache_folder() / name
+    entry, folder = CATALOGUE[name], cache_folder() / name
     mirror = os.environ.get("MARGRAVE_MIRROR")
-    address = f"{mirror.rstrip('/')}/{name}" if mirror else download.address
-    downloader = pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS)
-    for file, md5 in download.md5.items():
-        if not (folder / file).exists():
-            note(f"Downloading {address}/{file}")
+    address = f"{mirror.rstrip('/')}/{name}" if mirror else entry.address
+    for file, md5 in entry.md5.items():
         try:
-            path = pooch.retrieve(f"{address}/{file}", f"md5:{md5}", file, folder, None, downloader)
-        except (OSError, ValueError) as error:
-            cause = f"its checksum is not {md5}" if "hash" in str(error) else _short(error)
+            download(f"{address}/{file}", folder / file, md5)
+        except OSError as error:
             raise InputError(
-                f"Cannot download {address}/{file}: {cause}. Get the files another way and pass "
-                "their folder as --data, or set MARGRAVE_MIRROR."
+                f"Cannot download {address}/{file}: {error}. You can also get the files another "
+                "way and pass their folder as --data, or set MARGRAVE_MIRROR."
             ) from error
-    return folder if len(download.md5) > 1 else Path(path)
-
-
-def _short(error: Exception) -> str:
-    import requests
-
-    unreachable = isinstance(error, requests.ConnectionError | requests.Timeout)
-    return "the server cannot be reached" if unreachable else str(error)
+    return folder if len(entry.md5) > 1 else folder / file

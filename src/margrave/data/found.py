@@ -1,5 +1,6 @@
 """What a reader finds at a path, before missing splits are made."""
 
+import re
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
+# Words that may stand beside a split's name, as in test_set, seg_train and ValImages.
+FILLERS = {"set", "split", "data", "dataset", "image", "images", "img", "imgs", "dir", "seg"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,17 @@ class Found:
     guesses: dict[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
+
+
+def words_of(name: str) -> list[str]:
+    """Split at case, digits and punctuation: x_train and trainX2 have two words each."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def split_named(name: str) -> str | None:
+    """Return the split that a name such as Train, test_set, testset or val2017 stands for."""
+    words = [word.removesuffix("set") for word in words_of(name) if word not in FILLERS]
+    return SPLIT_NAMES.get(words[0]) if len(words) == 1 and name.isascii() else None
 
 
 def visible(folder: Path) -> list[Path]:

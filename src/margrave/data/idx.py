@@ -41,7 +41,7 @@ def _split(folder: Path, *names: str) -> Split:
             f"{images_path} holds {len(images):,} images, but {labels_path.name} holds "
             f"{len(labels):,} labels."
         )
-    return Split(images[:, None], labels.long())
+    return Split(images, labels[:].long())
 
 
 def _find(folder: Path, names: tuple[str, ...], content: str) -> Path:
@@ -76,7 +76,8 @@ def _read_idx(path: Path, axes: int) -> Tensor:
                 f"{path} is truncated: its header promises {math.prod(shape):,} bytes, but it "
                 f"holds {held:,}."
             )
-        return store(_rows(file, shape, path), shape, np.uint8, [path])
+        grey = (shape[0], 1, *shape[1:]) if axes == 3 else shape
+        return store(_rows(file, grey, path), grey, np.uint8, [path])
 
 
 def _rows(file: IO[bytes], shape: tuple[int, ...], path: Path) -> Iterator[np.ndarray]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+import torch
 
 from margrave.core.errors import InputError
 from margrave.data.limits import check_expansion, check_shape
@@ -40,13 +41,15 @@ class Stored:
             if not by_column:
                 yield from read_rows(file, shape, dtype, self)
                 return
-            flat = read_rows(file, (math.prod(shape), dtype.itemsize), np.dtype(np.uint8), self)
+            # The first index runs fastest, so a block of rows is a short piece of every column.
             size = (math.prod(shape), dtype.itemsize)
-            raw = store(flat, size, np.uint8, [self.path], f"bytes of {self.name}")
-        array = raw.numpy().view(dtype).reshape(shape, order="F")
-        step = max(1, CHUNK_BYTES // array[:1].nbytes)
-        for start in range(0, len(array), step):
-            yield array[start : start + step]
+            raw = store(read_rows(file, size, np.dtype(np.uint8), self), size, np.uint8)
+        count, width = shape[0], math.prod(shape[1:])
+        step = max(1, CHUNK_BYTES // (width * dtype.itemsize))
+        for start in range(0, count, step):
+            rows = torch.arange(start, min(start + step, count))
+            block = raw[(count * torch.arange(width)[:, None] + rows).flatten()]
+            yield block.numpy().view(dtype).reshape((len(rows), *shape[1:]), order="F")
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:

@@ -11,6 +11,7 @@ Mark = Literal[".", ","]
 
 MARKS: tuple[Mark, Mark] = (".", ",")
 MISSING = {"", "-", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"}
+TRUTHS = {"true": 1.0, "false": 0.0}
 LARGEST_FLOAT32 = 3.4e38
 
 
@@ -35,19 +36,38 @@ def number(cell: Cell, mark: Mark) -> float | None:
     return cell if abs(cell) <= LARGEST_FLOAT32 else None
 
 
+def value(cell: Cell, mark: Mark) -> float | None:
+    """Return the value of a feature: a number, a percentage (12% is 0.12), or True or False."""
+    if isinstance(cell, str):
+        if cell.endswith("%"):
+            hundredths = number(cell[:-1].rstrip(), mark)
+            return None if hundredths is None else hundredths / 100
+        if (truth := TRUTHS.get(cell.lower())) is not None:
+            return truth
+    return number(cell, mark)
+
+
 def numbers(cells: Sequence[Cell], mark: Mark) -> Sequence[float | None]:
-    """Return ``number`` of each cell, several times faster where all are plain text."""
+    """Return ``value`` of each cell, several times faster where all are plain text."""
     with suppress(TypeError, ValueError):
         text = ";" + ";".join(cells)  # type: ignore[arg-type]
         if not NOT_PLAIN[mark].search(text):
             values = list(map(float, text[1:].replace(mark, ".").split(";")))
             if len(values) == len(cells) and max(map(abs, values)) <= LARGEST_FLOAT32:
                 return values
-    return [number(cell, mark) for cell in cells]
+    return [value(cell, mark) for cell in cells]
 
 
 def is_number(cell: Cell) -> bool:
-    return any(number(cell, mark) is not None for mark in MARKS)
+    return number(cell, ".") is not None or number(cell, ",") is not None
+
+
+def is_value(cell: Cell) -> bool:
+    return value(cell, ".") is not None or value(cell, ",") is not None
+
+
+def is_percentage(cell: Cell) -> bool:
+    return isinstance(cell, str) and cell.endswith("%") and is_value(cell)
 
 
 def is_missing(cell: Cell) -> bool:

@@ -1,7 +1,6 @@
 """The cells of CSV, TSV, xlsx and Parquet files, row by row."""
 
 import csv
-import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,23 +9,23 @@ from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import charset_normalizer
-
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, unknown
 from margrave.core.extras import require
+from margrave.core.progress import note
 from margrave.data.limits import (
     MAX_TABLE_BYTES,
     MAX_TABLE_CELLS,
     MAX_TABLE_COLUMNS,
     check_expansion,
 )
-from margrave.data.numbers import Cell, is_number
+from margrave.data.numbers import Cell, is_number, is_value, number
+from margrave.data.options import Reading, listed, warn
 from margrave.data.storage import reading
+from margrave.data.text import decoded
 
 SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".xlsx", ".xlsm", ".parquet", ".pq"}
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 DELIMITERS = "\t;|,"
 SAMPLED_ROWS = 100
 LONGEST_LINE = 2**24
@@ -62,12 +61,12 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
 
 
-def open_sheet(path: Path) -> Sheet:
+def open_sheet(path: Path, how: Reading) -> Sheet:
     with reading(path, "a table"):
         _check_bytes(path.stat().st_size, path)
         if path.suffix.lower() in (".xlsx", ".xlsm"):
-            return _workbook(path)
-        return _parquet(path) if path.suffix.lower() in (".parquet", ".pq") else _text(path)
+            return _workbook(path, how)
+        return _parquet(path) if path.suffix.lower() in (".parquet", ".pq") else _text(path, how)
 
 
 def _check_bytes(size: int, path: Path) -> None:
@@ -86,24 +85,51 @@ def _check_size(columns: int, cells: int, path: Path) -> None:
         )
 
 
-def _text(path: Path) -> Sheet:
-    text = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=100).best()
-    if text is None:
-        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    encoding = text.encoding
+def _text(path: Path, how: Reading) -> Sheet:
+    if not path.stat().st_size:
+        raise InputError(f"{path} is empty.")
+    encoding = decoded(path.read_bytes()).original_encoding or "utf-8"
+    if not encoding.startswith("utf"):
+        note(f"Read {path} as {encoding}. If its letters look wrong, save it as UTF-8.")
+    # Split at the wrong separator, a whole line is one cell, and the default limit is 128 KiB.
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
 
     def split_at(delimiter: str) -> Sheet:
-        def lines() -> Iterator[Row]:
-            with path.open(encoding=encoding, newline="") as file:
-                pieces = iter(lambda: file.readline(LONGEST_LINE).lstrip("\ufeff"), "")
-                reader = csv.reader(pieces, delimiter=delimiter, skipinitialspace=True)
-                for cells in reader:
-                    yield reader.line_num, list(map(str.strip, cells))
+        return Sheet(path, lambda: _text_lines(path, encoding, delimiter), delimiter)
 
-        return Sheet(path, lines, delimiter)
+    if given := how.option("separator"):
+        return split_at(given)
+    shares = {delimiter: _numeric_share(split_at(delimiter)) for delimiter in DELIMITERS}
+    best = max(shares, key=shares.__getitem__)
+    if shares[best] < 0:
+        best = max("; ", key=lambda delimiter: _numeric_share(split_at(delimiter)))
+    elif (how.decimal or how.earlier("decimal")) == "," and _is_one_column(split_at(";")):
+        best = ";"
+    how.guess(path, "separator", best, "it stands between the cells")
+    return split_at(best)
 
-    best = max(map(split_at, DELIMITERS), key=_numeric_share)
-    return best if _numeric_share(best) >= 0 else max(map(split_at, "; "), key=_numeric_share)
+
+def _text_lines(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
+    def pieces(file: IO[str]) -> Iterator[str]:
+        while line := file.readline(LONGEST_LINE + 1):
+            if len(line) > LONGEST_LINE:
+                raise InputError(
+                    f"{path} has a line past the limit of {LONGEST_LINE:,} characters."
+                )
+            yield line.lstrip("\ufeff").replace("\0", "")  # Fixed-width exports pad with NUL.
+
+    with path.open(encoding=encoding, errors="replace", newline="") as file:
+        reader = csv.reader(pieces(file), delimiter=delimiter, skipinitialspace=True)
+        for cells in reader:
+            yield reader.line_num, list(map(str.strip, cells))
+
+
+def _is_one_column(sheet: Sheet) -> bool:
+    """Tell one column of numbers such as 2,5 from two columns of whole numbers."""
+    rows = [cells for _, cells in sheet.sample()]
+    if "," not in str(rows[0][0]):
+        rows = rows[1:]
+    return all(len(cells) == 1 and number(cells[0], ",") is not None for cells in rows)
 
 
 def _numeric_share(sheet: Sheet) -> float:
@@ -113,7 +139,7 @@ def _numeric_share(sheet: Sheet) -> float:
     if not widths or widths[0][0] < 2:
         return -1
     filled = [cell for cells in rows for cell in cells if cell != ""]
-    return sum(map(is_number, filled)) / len(filled)
+    return sum(map(is_value, filled)) / len(filled)
 
 
 def _cell(value: Any) -> Cell:
@@ -122,7 +148,7 @@ def _cell(value: Any) -> Cell:
     return "" if value is None else str(value).strip()
 
 
-def _workbook(path: Path) -> Sheet:
+def _workbook(path: Path, how: Reading) -> Sheet:
     openpyxl = require("openpyxl", "tables")
     with zipfile.ZipFile(path) as archive:
         unpacked = sum(member.file_size for member in archive.infolist())
@@ -143,14 +169,23 @@ def _workbook(path: Path) -> Sheet:
 
     with opened() as book:
         titles = [each.title for each in book.worksheets if each.sheet_state == "visible"]
+    if given := how.option("sheet"):
+        if given not in titles:
+            raise unknown(f"sheet of {path.name}:", given, titles)
+        return sheet(given)
     counts = {
         title: sum(is_number(cell) for _, cells in sheet(title).sample() for cell in cells)
         for title in titles
     }
-    chosen = max(titles, key=counts.__getitem__)
-    if sum(count > 0 for count in counts.values()) > 1:
-        message = f"{path} has several sheets with numbers. Reading only {chosen!r}."
-        warnings.warn(message, MargraveWarning, stacklevel=2)
+    earlier = how.earlier("sheet")
+    chosen = earlier if counts.get(earlier) else max(titles, key=counts.__getitem__)
+    if len(titles) > 1:
+        how.guess(path, "sheet", chosen, "it holds most numbers")
+    if others := [title for title in titles if counts[title] and title != chosen]:
+        warn(
+            f"{path} has several sheets with numbers. Reading only {chosen!r}, and not "
+            f"{listed(others)}. Choose with data.sheet."
+        )
     return sheet(chosen)
 
 

@@ -9,9 +9,10 @@ from margrave.data.catalogue import CATALOGUE, catalogue_name, fetch
 from margrave.data.cifar import holds_cifar, read_cifar
 from margrave.data.digits import read_digits
 from margrave.data.folders import KAGGLE_IMAGES, read_image_folder
-from margrave.data.found import SPLIT_NAMES, Found, visible
+from margrave.data.found import Found, split_named, visible
 from margrave.data.idx import holds_idx, read_idx_folder
-from margrave.data.options import Reading
+from margrave.data.images import is_image
+from margrave.data.options import Log, Reading, listed
 from margrave.data.sheets import is_table
 from margrave.data.storage import reading
 from margrave.data.tables import read_tables, split_tables
@@ -41,11 +42,21 @@ def locate(source: str | Path) -> str | Path:
 
 
 def read(source: str | Path, how: Reading) -> Found:
-    """Read what ``locate`` returned."""
+    """Read what ``locate`` returned, and say what was guessed, left out and ignored."""
+    how = replace(how, log=Log())
+    found = _read(source, how)
+    # A size that the examples already have is no mistake, whatever their format.
+    ignored = tuple(key for key in how.ignored() if key != "size")
+    return replace(
+        found, guesses=how.log.guesses, warnings=tuple(how.log.warnings), ignored=ignored
+    )
+
+
+def _read(source: str | Path, how: Reading) -> Found:
     if source == "digits":
         return read_digits()
     if isinstance(source, str):
-        found = read(fetch(source), how)
+        found = _read(fetch(source), how)
         return replace(found, classes=CATALOGUE[source].classes or found.classes)
     with reading(source, "data"):
         return _read_folder(source, how) if source.is_dir() else _read_file(source, how)
@@ -53,9 +64,9 @@ def read(source: str | Path, how: Reading) -> Found:
 
 def _read_file(path: Path, how: Reading) -> Found:
     if is_table(path):
-        return read_tables({"train": path}, label=how.label, drop=how.drop, decimal=how.decimal)
+        return read_tables({"train": path}, how)
     if path.suffix.lower() in (".npz", ".npy"):
-        return read_arrays(path)
+        return read_arrays(path, how)
     if path.name.lower().endswith(ARCHIVES):
         return read_cifar(path)
     raise InputError(
@@ -72,17 +83,19 @@ def _read_folder(folder: Path, how: Reading) -> Found:
             return read_cifar(folder)
         inner = [path for path in visible(folder) if path.is_dir()]
         if len(inner) < 2 and holds_arrays(folder):
-            return read_arrays(folder)
-        if len(inner) < 2 and (tables := split_tables(folder)):
-            return read_tables(tables, label=how.label, drop=how.drop, decimal=how.decimal)
+            return read_arrays(folder, how)
+        if len(inner) < 2 and (tables := split_tables(folder, how)):
+            return read_tables(tables, how)
         if len(inner) != 1 or not _only_wraps(inner[0]) or (folder / KAGGLE_IMAGES).is_dir():
             break
+        if loose := [path.name for path in visible(folder) if is_image(path)]:
+            how.warn(f"Read only {inner[0]}, and not the images beside it: {listed(loose, 3)}.")
         folder = inner[0]
-    return read_image_folder(folder, how.size)
+    return read_image_folder(folder, how)
 
 
 def _only_wraps(folder: Path) -> bool:
     """Tell a folder that unpacking made, such as MNIST/raw, from a lone class or split."""
-    return folder.name.lower() not in SPLIT_NAMES and (
+    return not split_named(folder.name) and (
         holds_idx(folder) or holds_cifar(folder) or any(path.is_dir() for path in visible(folder))
     )

@@ -1,33 +1,33 @@
-"""Decoded examples: in memory when they are small, else in a cache file that is mapped."""
+"""Decoded examples: in memory when they are small, else in a file of the cache."""
 
 import hashlib
 import math
 import os
 import shutil
-import warnings
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, BinaryIO, cast
 
 import numpy as np
 import torch
+from platformdirs import user_cache_dir
 from torch import Tensor
 
 from margrave.core.errors import InputError, MargraveError
 from margrave.core.files import replacing
+from margrave.data.disk import rows_in
 
-CACHE_VERSION = 1
-IN_MEMORY_BYTES = 2**28
+CACHE_VERSION = 2
+# Small beside PyTorch's own memory, and enough for MNIST.
+IN_MEMORY_BYTES = 48 * 2**20
+IN_MEMORY_WITHOUT_A_CACHE = 2**28
 CHUNK_BYTES = 2**22
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("MARGRAVE_CACHE"):
-        return Path(chosen)
-    import pooch
-
-    return Path(pooch.os_cache("margrave"))
+    return Path(os.environ.get("MARGRAVE_CACHE") or user_cache_dir("margrave"))
 
 
 @contextmanager
@@ -63,55 +63,87 @@ def store(
     chunks: Iterable[np.ndarray],
     shape: Sequence[int],
     dtype: type[np.generic],
-    sources: Sequence[Path],
+    sources: Sequence[Path] = (),
     part: str = "",
 ) -> Tensor:
     """Join chunks of rows into one tensor. A cached tensor is found without drawing any chunk.
 
-    The cache is named after the paths, sizes and times of ``sources``, and ``part`` of them.
+    ``part`` says what is read from the files ``sources``, and how. With no sources, a large
+    tensor lies in a temporary file.
     """
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size <= IN_MEMORY_BYTES:
+    folder = cache_folder() / "decoded"
+    if size <= IN_MEMORY_BYTES or (size <= IN_MEMORY_WITHOUT_A_CACHE and not _can_write(folder)):
         array, filled = np.empty(shape, dtype), 0
         for chunk in chunks:
             array[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
         return torch.from_numpy(array)
-    path = cache_folder() / "decoded" / _cache_name(sources, (tuple(shape), dtype.__name__, part))
-    _fill_cache(path, (np.ascontiguousarray(chunk, dtype) for chunk in chunks), size)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(np.memmap(path, dtype, "r", shape=tuple(shape)))
+    pieces = (np.ascontiguousarray(chunk, dtype) for chunk in chunks)
+    name = _cache_name(sources, (tuple(shape), dtype.__name__, part))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = _cached(folder / name, pieces, size) if sources else _temporary(folder, pieces, size)
+        return rows_in(file, shape, dtype)
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep a cache in {folder}: {error.strerror or error}. "
+            "Set MARGRAVE_CACHE to another folder."
+        ) from error
+
+
+def _can_write(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
 
 
 def _cache_name(sources: Sequence[Path], layout: object) -> str:
-    digest = hashlib.sha256(repr(layout).encode())
+    """Name an entry after what it holds, and then after the state of those files."""
+    subject, state = hashlib.sha256(ascii(layout).encode()), hashlib.sha256()
     for source in sources:
         status = source.stat()
-        digest.update(repr((str(source), status.st_size, status.st_mtime_ns)).encode())
-    return f"v{CACHE_VERSION}-{digest.hexdigest()[:32]}.bin"
+        subject.update(ascii(str(source.absolute())).encode())
+        # Copying and unpacking can restore a file's size and its time of modification. No
+        # program can set back its time of change.
+        stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+        state.update(repr(stamp).encode())
+    return f"v{CACHE_VERSION}-{subject.hexdigest()[:24]}-{state.hexdigest()[:24]}.bin"
 
 
-def _fill_cache(path: Path, chunks: Iterable[np.ndarray], size: int) -> None:
+def _cached(path: Path, chunks: Iterable[np.ndarray], size: int) -> BinaryIO:
     from filelock import FileLock
 
     def is_whole() -> bool:
         return path.is_file() and path.stat().st_size == size
 
-    if is_whole():
-        return
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):  # Under torchrun, one process decodes for all.
-            if is_whole():
-                return
-            if size > shutil.disk_usage(path.parent).free:
-                raise OSError(f"the decoded data need {size / 1e9:,.1f} GB, more than is free")
-            with replacing(path) as scratch, scratch.open("wb") as file:
-                for chunk in chunks:
-                    file.write(chunk.data)
-    except OSError as error:
+    subject = path.name.rpartition("-")[0]
+    if not is_whole():
+        with FileLock(path.with_name(f"{subject}.lock")):  # Under torchrun, one decodes for all.
+            if not is_whole():
+                for stale in path.parent.glob(f"*{subject}-*.bin"):
+                    with suppress(OSError):
+                        stale.unlink()
+                with replacing(path) as scratch, scratch.open("wb") as file:
+                    _write(file, chunks, size, path.parent)
+    return path.open("rb")
+
+
+def _temporary(folder: Path, chunks: Iterable[np.ndarray], size: int) -> BinaryIO:
+    # The system's own temporary folder often lies in memory.
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(tempfile.TemporaryFile(dir=folder))
+        _write(file, chunks, size, folder)
+        on_failure.pop_all()
+    return cast(BinaryIO, file)
+
+
+def _write(file: IO[bytes], chunks: Iterable[np.ndarray], size: int, folder: Path) -> None:
+    if size > shutil.disk_usage(folder).free:
         raise InputError(
-            f"Cannot keep a cache in {path.parent}: {error.strerror or error}. "
+            f"The decoded data need {size / 1e9:,.1f} GB, more than is free in {folder}. "
             "Set MARGRAVE_CACHE to another folder."
-        ) from error
+        )
+    for chunk in chunks:
+        file.write(chunk.data)
+    file.flush()

@@ -1,28 +1,55 @@
 """New inputs for a model to classify: images, rows of tables and arrays."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from margrave.core.errors import InputError
 from margrave.data import arrays
-from margrave.data.images import files_under, is_image, read_images, survey
-from margrave.data.numbers import Mark
+from margrave.data.images import decode_images, is_image, survey
+from margrave.data.limits import check_shape
+from margrave.data.listing import UNREAD_IMAGES, files_under, images_among
+from margrave.data.options import Reading
 from margrave.data.sheets import is_table
+from margrave.data.split import Split
+from margrave.data.storage import reading, store
 from margrave.data.tables import read_new_rows
+from margrave.data.text import name_of
+
+WIDENING: tuple[type[np.generic], ...] = (np.uint8, np.float32, np.float64)
 
 
 @dataclass(frozen=True, eq=False)
 class Unlabelled:
-    """Float inputs, and for each a name that says where it came from."""
+    """Inputs as a split whose labels are 0, and for each a name that says where it came from.
+
+    Tables and float64 arrays stay in float64, so that a radius is measured from what was given.
+    ``are_pixels`` says that all were image files or bytes, now in [0, 1].
+    """
 
     names: list[str]
-    inputs: Tensor
-    are_images: bool
+    split: Split
+    are_pixels: bool
+
+    @property
+    def inputs(self) -> Tensor:
+        return self.split.inputs
+
+
+@dataclass(frozen=True)
+class Part:
+    """The inputs of one file or run of images. ``dtype`` is the narrowest that holds them."""
+
+    names: list[str]
+    shape: tuple[int, ...]
+    dtype: type[np.generic]
+    chunks: Iterable[np.ndarray]
+    are_pixels: bool
 
 
 def read_unlabelled(
@@ -30,41 +57,44 @@ def read_unlabelled(
     shape: tuple[int, ...] | None,
     *,
     features: Sequence[str] | None = None,
-    decimal: Mark | None = None,
-    size: Sequence[int] | None = None,
+    how: Reading | None = None,
 ) -> Unlabelled:
-    """Read files and folders as the training data were read.
+    """Read files and folders as the training data were read, in flat memory.
 
-    ``shape`` is the model's. Where that is no image's, or None, images get ``size`` or their own.
+    ``shape`` is the model's. Where that is no image's, or None, images get ``how.size`` or their
+    own size.
     """
-    names: list[str] = []
+    how = how or Reading()
     parts = []
-    files = list(_files(paths))
-    for path in files:
-        if isinstance(path, list):
-            fitted = shape if shape and len(shape) == 3 else survey(path, size)[0]
-            values, found = read_images(path, fitted, deep=True), list(map(str, path))
-        elif is_table(path):
-            rows, values = read_new_rows(
-                path, math.prod(shape) if shape else None, features, decimal
-            )
-            found = [f"{path}:{row}" for row in rows]
+    for each in _files(paths, how):
+        if isinstance(each, list):
+            part = _images(each, shape, how)
         else:
-            values = arrays.read_inputs(arrays.inputs_in(path), shape)
-            found = [f"{path}[{index}]" for index in range(len(values))]
-        shape = shape or tuple(values.shape[1:])
-        parts.append(_shaped(values, shape, found[0]))
-        names += found
-    return Unlabelled(names, torch.cat(parts), all(isinstance(each, list) for each in files))
+            part = (
+                _table(each, shape, features, how) if is_table(each) else _array(each, shape, how)
+            )
+        shape = shape or part.shape
+        _check_fit(part, shape)
+        parts.append(part)
+    assert shape is not None
+    names = [name for part in parts for name in part.names]
+    whole = (len(names), *shape)
+    check_shape(whole, paths[0])
+    dtype = max((part.dtype for part in parts), key=WIDENING.index)
+    chunks = (_widened(chunk, dtype).reshape(-1, *shape) for part in parts for chunk in part.chunks)
+    split = Split(store(chunks, whole, dtype), torch.zeros(len(names), dtype=torch.long))
+    return Unlabelled(names, split, all(part.are_pixels for part in parts))
 
 
-def _files(paths: Sequence[Path]) -> Iterator[Path | list[Path]]:
+def _files(paths: Sequence[Path], how: Reading) -> Iterator[Path | list[Path]]:
     """Yield each table or array, and each run of images together, in the order given."""
     images: list[Path] = []
     for path in paths:
         if path.is_dir():
-            if not (inside := list(filter(is_image, files_under(path)))):
-                raise InputError(f"There are no images in {path}.")
+            with reading(path, "a folder of images"):
+                inside = images_among(list(files_under(path)), how)
+            if not inside:
+                raise InputError(f"There are no images in {path} that can be read.")
             images += inside
         elif not path.is_file():
             raise InputError(f"There is no file or folder {path}.")
@@ -75,17 +105,48 @@ def _files(paths: Sequence[Path]) -> Iterator[Path | list[Path]]:
                 yield images
             yield path
             images = []
+        elif path.suffix.lower() in UNREAD_IMAGES:
+            raise InputError(f"The format of {path} cannot be read. Convert it to PNG or JPEG.")
         else:
             raise InputError(f"{path} is not named as an image, a table or a NumPy file.")
     if images:
         yield images
 
 
-def _shaped(values: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
+def _images(paths: list[Path], shape: tuple[int, ...] | None, how: Reading) -> Part:
+    size = shape if shape and len(shape) == 3 else how.option("size")
+    source = paths[0] if len(paths) == 1 else "the images"
+    decoding = survey(paths, size, how, source, len(paths))
+    chunks = decode_images(paths, decoding)
+    are_pixels = decoding.dtype == np.uint8 or not decoding.raw
+    return Part(list(map(name_of, paths)), decoding.shape, decoding.dtype, chunks, are_pixels)
+
+
+def _table(
+    path: Path, shape: tuple[int, ...] | None, features: Sequence[str] | None, how: Reading
+) -> Part:
+    rows, width, chunks = read_new_rows(path, math.prod(shape) if shape else None, features, how)
+    name = name_of(path)
+    return Part([f"{name}:{row}" for row in rows], (width,), np.float64, chunks, False)
+
+
+def _array(path: Path, shape: tuple[int, ...] | None, how: Reading) -> Part:
+    inputs = arrays.arranged(arrays.inputs_in(path), how, shape)
+    exact = np.can_cast(inputs.array.header()[1], np.float32)
+    dtype = np.uint8 if inputs.are_bytes else np.float32 if exact else np.float64
+    name = name_of(path)
+    names = [f"{name}[{index}]" for index in range(inputs.shape[0])]
+    are_pixels = inputs.are_bytes and len(inputs.shape) == 4
+    return Part(names, inputs.shape[1:], dtype, inputs.chunks(dtype), are_pixels)
+
+
+def _widened(chunk: np.ndarray, dtype: type[np.generic]) -> np.ndarray:
+    """Turn bytes into the floats that they stand for, if other inputs are floats."""
+    return chunk / np.float32(255) if chunk.dtype == np.uint8 != dtype else chunk
+
+
+def _check_fit(part: Part, shape: tuple[int, ...]) -> None:
     """Accept the model's shape, give or take flattening and axes of length 1."""
-    ours, theirs = ([side for side in each if side > 1] for each in (values.shape[1:], shape))
+    ours, theirs = ([side for side in each if side > 1] for each in (part.shape, shape))
     if ours != theirs and (math.prod(ours) != math.prod(theirs) or min(len(ours), len(theirs)) > 1):
-        raise InputError(
-            f"{name} has the shape {tuple(values.shape[1:])}, not the model's {shape}."
-        )
-    return (values / 255 if values.dtype == torch.uint8 else values).reshape(-1, *shape)
+        raise InputError(f"{part.names[0]} has the shape {part.shape}, not the model's {shape}.")

@@ -30,11 +30,9 @@ def predictions(
 ) -> dict[str, Any]:
     """Return JSON values. Given a ``radius``, an answer that is not proved at it is withheld."""
     how = reading_options(checked_options(load_data, data_options, "[data]"))
-    new = read_unlabelled(
-        paths, subject.input_shape, features=subject.features, decimal=how.decimal, size=how.size
-    )
+    new = read_unlabelled(paths, subject.input_shape, features=subject.features, how=how)
     model = subject.model_for(tuple(new.inputs.shape[1:]))
-    own = subject.own_threat or Threat("l2", 0, box=(0, 1) if new.are_images else None)
+    own = subject.own_threat or Threat("l2", 0, box=(0, 1) if new.are_pixels else None)
     threat = Threat(norm or own.norm, radius or 0, box=own.box, scale=own.scale)
     count = count_classes(model, new.inputs)
     classes = subject.classes if len(subject.classes or ()) == count else None
