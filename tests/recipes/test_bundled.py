@@ -46,3 +46,12 @@ def test_the_bro_papers_recipes_take_steps_at_a_small_width(tmp_path, name, side
     history = train_recipe(read_recipe(name, overrides), None).history
     assert all(math.isfinite(row["loss"]) for row in history)
     assert history[0]["loss"] != history[1]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("name", "momentum"),
+    [("cifar10-condlr-vgg16", 0.45), ("cifar10-condlr-wrn", 0.95), ("cifar100-condlr-wrn", 0.5)],
+)
+def test_the_condlr_papers_recipes_have_the_settings_of_its_authors_code(name, momentum):
+    options = read_recipe(name).optimizer.options
+    assert (options["centre"], options["momentum"]) == ("mean", momentum)
