@@ -3,20 +3,40 @@
 Commands import torch only when they run, so that ``--help`` answers at once.
 """
 
-import os
 import sys
-import warnings
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from margrave import __version__
 from margrave.cli import audit, certify, export, predict, recipes, report, run, sweep, train
-from margrave.cli.output import BAD_INPUT, BROKEN_CERTIFICATE
-from margrave.core.errors import MargraveError, MargraveWarning, SoundnessError
+from margrave.cli.failures import (
+    forgiving_streams,
+    named_failures,
+    plain_warnings,
+    sigterm_as_ctrl_c,
+)
+from margrave.core.errors import InputError
 from margrave.core.memory import keep_freed_memory
 
+
+class _Commands(TyperGroup):
+    """Meets each failure before Typer, which gives a closed pipe code 1 and SIGTERM code 130."""
+
+    def make_context(self, *arguments: Any, **options: Any) -> Any:
+        with named_failures():
+            if holder := next((each for each in sys.argv if "\0" in each), None):
+                raise InputError(f"The argument {holder} holds a NUL character.")
+            return super().make_context(*arguments, **options)
+
+    def invoke(self, ctx: Any) -> Any:
+        with named_failures():
+            return super().invoke(ctx)
+
+
 app = typer.Typer(
+    cls=_Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -48,26 +68,7 @@ def margrave(
     """Train robust classifiers, prove how robust they are, and attack them to check."""
 
 
-def _tell(message: str) -> None:
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        print(message, file=sys.stderr)
-
-
 def main() -> None:
     keep_freed_memory()
-    usual = warnings.showwarning
-
-    def show_warning(message: Any, category: type[Warning], *rest: Any, **options: Any) -> None:
-        if issubclass(category, MargraveWarning):
-            _tell(f"Warning: {message}")
-        else:
-            usual(message, category, *rest, **options)
-
-    warnings.showwarning = show_warning
-    try:
+    with forgiving_streams(), plain_warnings(), sigterm_as_ctrl_c():
         app(prog_name="margrave")
-    except MargraveError as error:
-        _tell(f"Error: {error}")
-        sys.exit(BROKEN_CERTIFICATE if isinstance(error, SoundnessError) else BAD_INPUT)
-    finally:
-        warnings.showwarning = usual

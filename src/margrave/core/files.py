@@ -38,7 +38,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         # A file name that is not valid UTF-8 reaches us with lone surrogates.
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+        scratch.write_text(text, encoding="utf-8", errors="replace")
 
 
 def to_json(record: Any, *, indent: int | None = None) -> str:
@@ -56,7 +56,7 @@ def read_json(path: Path, *, version: int) -> dict[str, Any]:
         record = json.loads(path.read_text(encoding="utf-8"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}.") from error
     if not isinstance(record, dict):
         raise InputError(f"{path} is damaged: it does not hold a JSON object.")

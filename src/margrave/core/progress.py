@@ -13,7 +13,14 @@ from margrave.core.text import printable
 
 SECONDS_BETWEEN_LOG_LINES = 30
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go on without notes. Rich would exit, and lose the work for want of a reader."""
+        self.quiet = True
+
+
+console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def note(message: str) -> None:

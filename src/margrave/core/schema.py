@@ -37,6 +37,8 @@ def reason_of(problem: Mapping[str, Any]) -> str:
     """Word one of pydantic's errors."""
     if problem["type"] == "float_parsing":
         return ADVICE
+    if problem["type"] == "string_unicode":
+        return "it is not valid UTF-8. If it names a file, rename that"
     return str(problem["msg"]).removeprefix("Value error, ").rstrip(".")
 
 
