@@ -1,15 +1,20 @@
 """Turn a command's flags into overrides and a checked recipe."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.numbers import same_value
 from margrave.core.progress import note
 from margrave.data.split import Data
 from margrave.recipes.building import build_data
 from margrave.recipes.choosing import choose_recipe
-from margrave.recipes.reading import checked_recipe, parse_override, recipe_values
+from margrave.recipes.overrides import UNSET, covers, flattened, parse_override
+from margrave.recipes.reading import checked_recipe, recipe_values
 from margrave.recipes.schema import Recipe
+from margrave.runs.ignored import check_applied, starting_blueprint, warn_of_replaced_model
 
 # The recipe keys that each flag stands for.
 _KEYS = {
@@ -22,23 +27,71 @@ _KEYS = {
 }
 
 
-def overrides_of(sets: list[str] | None, **flags: Any) -> dict[str, Any]:
-    given = {
-        key: value for flag, value in flags.items() for key in _KEYS[flag] if value is not None
-    }
-    return given | dict(map(parse_override, sets or []))
+def overrides_of(
+    sets: list[str] | None, *, uses: tuple[str, ...] = ("",), **flags: Any
+) -> dict[str, Any]:
+    """Merge flags and --set into dotted keys. The command applies those that begin with ``uses``.
+
+    A --set may refine a flag that stands for two keys, but not leave it without any effect.
+    """
+    settings = _settings(sets or [])
+    flat = flattened(settings)
+    if unused := [key for key in flat if not key.startswith(uses)]:
+        usable = ", ".join(f"{each}*" if each.endswith(".") else each for each in uses)
+        raise InputError(f"This command does not use --set {unused[0]}. It takes {usable}.")
+    given = {}
+    for flag, value in flags.items():
+        keys = [key for key in _KEYS[flag] if key.startswith(uses) and value is not None]
+        kept = [key for key in keys if same_value(flat.get(key, value), value)]
+        if keys and not kept:
+            raise InputError(
+                f"--{flag} {value} and --set {keys[0]}={flat[keys[0]]} disagree. Give one of them."
+            )
+        given |= dict.fromkeys(kept, value)
+    # A flag comes after a whole table that --set gives, or the table would take it away.
+    return settings | {key: value for key, value in given.items() if key not in flat}
+
+
+def _settings(sets: Sequence[str]) -> dict[str, Any]:
+    """As with any flag, the last word counts, so that a script can append to a common list."""
+    settings: dict[str, Any] = {}
+    for key, value in map(parse_override, sets):
+        now = flattened({key: value})
+        for earlier in [each for each in settings if covers(key, each)]:
+            before = flattened({earlier: settings.pop(earlier)})
+            if not all(same_value(now.get(each), old) for each, old in before.items()):
+                _warn(f"--set {earlier} has no effect: a later --set {key} replaces it.")
+        settings[key] = value
+    return settings
 
 
 def plan_training(name: str | None, overrides: Mapping[str, Any]) -> tuple[str, Recipe, Data]:
     """Return the run's name, its recipe and its data."""
     if name or "data.source" not in overrides:
-        recipe = checked_recipe(recipe_values(name or "digits"), overrides)
-        return Path(name or "digits").stem, recipe, build_data(recipe)
-    of_data = {key: value for key, value in overrides.items() if key.startswith("data.")}
+        values = recipe_values(name or "digits")
+        recipe = checked_recipe(values, overrides)
+        data = build_data(recipe)
+        check_applied(recipe, overrides, data.input_shape)
+        warn_of_replaced_model(recipe)
+        _warn_of_idle_unsets(values, overrides)
+        return Path(name or "digits").stem, recipe, data
+    of_data = {key: value for key, value in overrides.items() if covers("data", key)}
     data = build_data(checked_recipe(recipe_values("digits"), of_data))
-    values, reason = choose_recipe(data)
-    recipe = checked_recipe(values, overrides)
+    init = flattened(overrides).get("train.init", UNSET)
+    start = None if init == UNSET else starting_blueprint(str(init)).get("name")
+    values, reason = choose_recipe(data, overrides, start)
+    recipe = checked_recipe(values)
+    check_applied(recipe, overrides, data.input_shape)
     note(reason)
-    if changed := sorted(overrides.keys() - of_data.keys()):
-        note(f"Your flags then set: {', '.join(changed)}.")
     return Path(recipe.data.source).resolve().stem, recipe, data
+
+
+def _warn_of_idle_unsets(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+    held = flattened(values)
+    for key, value in overrides.items():
+        if value == UNSET and not any(covers(key, each) for each in held):
+            _warn(f"--set {key}=unset has no effect: the recipe does not set that key.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, MargraveWarning, stacklevel=3)

@@ -24,3 +24,11 @@ def parse_numbers(text: str, name: str) -> list[float]:
     """Read one or more numbers with commas or spaces between them, in brackets or not."""
     joined = "/".join(part.strip() for part in text.strip().strip("[]()").split("/"))
     return [parse_number(word, name) for word in joined.replace(",", " ").split() or [text]]
+
+
+def same_value(first: object, second: object) -> bool:
+    """Compare two settings, of which either may be a number still in text: "1/2" and 0.5."""
+    try:
+        return first == second or parse_number(str(first)) == parse_number(str(second))
+    except InputError:
+        return False

@@ -51,15 +51,17 @@ class Registry(Generic[Product]):
         return self[name](*arguments, **self.check(name, options))
 
 
+def keys_of(definition: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Return the keyword-only arguments of ``definition``, which are its recipe keys."""
+    parameters = inspect.signature(definition, eval_str=True).parameters
+    return {key: each for key, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
+
+
 def checked_options(
     definition: Callable[..., Any], options: Mapping[str, Any], owner: str
 ) -> dict[str, Any]:
     """Check ``options`` against the names and types of ``definition``'s keyword-only arguments."""
-    keys = {
-        key: parameter
-        for key, parameter in inspect.signature(definition, eval_str=True).parameters.items()
-        if parameter.kind is parameter.KEYWORD_ONLY
-    }
+    keys = keys_of(definition)
     checked = {}
     config = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
     for key, value in options.items():

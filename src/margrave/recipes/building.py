@@ -1,8 +1,6 @@
-"""From a recipe to objects, and from objects back to the recipe that describes them."""
+"""From a recipe to the objects that it describes."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,7 +8,7 @@ from torch.optim import Optimizer
 
 from margrave.attacks.base import ATTACKS
 from margrave.core.errors import InputError
-from margrave.core.registry import Registry, checked_options
+from margrave.core.registry import checked_options
 from margrave.core.threat import Threat
 from margrave.data.loading import load_data
 from margrave.data.split import Data
@@ -20,6 +18,7 @@ from margrave.objectives.objective import Objective, default_objective
 from margrave.objectives.step import TERMS
 from margrave.optim.registry import OPTIMIZERS
 from margrave.recipes.boxes import with_box
+from margrave.recipes.describing import describe, toml_values  # noqa: F401
 from margrave.recipes.reading import terms_of
 from margrave.recipes.schema import Recipe
 
@@ -64,7 +63,8 @@ def build_objective(
     if not terms and adversary:
         terms["fit"] = TERMS.build("fit", on="adversarial")
     if not terms:
-        return default_objective(model, threat)
+        usual = default_objective(model, threat)
+        terms, adversary = usual.terms, usual.adversary
     return Objective(terms, adversary, power_iterations=table.power_iterations)
 
 
@@ -73,42 +73,3 @@ def build_optimizer(recipe: Recipe, model: nn.Module) -> Optimizer:
         return OPTIMIZERS.build(recipe.optimizer.name, model, **recipe.optimizer.options)
     except ValueError as error:
         raise InputError(f"[optimizer] {error}") from error
-
-
-def describe(
-    model: nn.Module, data: Data, threat: Threat, objective: Objective, optimizer: Optimizer
-) -> dict[str, Any]:
-    """Describe a run made from Python in the tables of a recipe.
-
-    What no recipe can name, such as a user's own class, stands under its Python name.
-    """
-    blueprint = getattr(model, "blueprint", {"name": type(model).__name__, "options": {}})
-    terms = {label: _described(term, TERMS) for label, term in objective.terms.items()}
-    tables = {
-        "data": {"source": data.source or "given in Python", **(data.options or {})},
-        "model": {"name": blueprint["name"], **blueprint["options"]},
-        "threat": {"norm": threat.norm, "radius": threat.radius},
-        "objective": {
-            "terms": terms,
-            "adversary": objective.adversary and _described(objective.adversary, ATTACKS),
-            "power_iterations": objective.power_iterations,
-        },
-        "optimizer": {"name": type(optimizer).__name__, **optimizer.defaults},
-    }
-    tables["model"]["low_rank"] = blueprint.get("low_rank")
-    return toml_values(tables)
-
-
-def _described(part: Any, registry: Registry[Any]) -> dict[str, Any]:
-    name = registry.name_of(type(part)) or getattr(part, "__name__", type(part).__name__)
-    fields = dataclasses.fields(part) if dataclasses.is_dataclass(part) else ()
-    return {"name": name} | {each.name: getattr(part, each.name) for each in fields if each.init}
-
-
-def toml_values(value: Any) -> Any:
-    """Drop what is None, and stand a type's name in for a value that TOML cannot hold."""
-    if isinstance(value, dict):
-        return {str(key): toml_values(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list | tuple):
-        return [toml_values(item) for item in value]
-    return value if isinstance(value, str | int | float) else type(value).__name__

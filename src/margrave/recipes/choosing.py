@@ -1,24 +1,38 @@
 """A recipe for data that come without one: a small BRONet, sized by what the data are."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from margrave.core.errors import InputError
 from margrave.core.threat import unit_name
 from margrave.data.loading import moments
 from margrave.data.split import Data
-from margrave.recipes.schema import VERSION
+from margrave.recipes.overrides import UNSET, flattened, overridden
+from margrave.recipes.reading import checked_recipe, foreign_options, terms_of
+from margrave.recipes.schema import VERSION, Recipe
 
 SURVEYED_EXAMPLES = 5000
 # With fewer validation examples, picking the best epoch picks mostly noise.
 ENOUGH_TO_SELECT = 500
 MOST_EPOCHS = 100
+# The picked loss pays for margins with a Lipschitz estimate. That suits these architectures; one
+# with attention has no estimate, and one with batch normalisation a useless one.
+_TRAINED_FOR_MARGINS = (
+    *("bronet", "liresnet", "lipconvnet", "mlp", "convnet"),
+    *("small-cnn", "lenet5", "4c3f", "6c2f", "8c2f"),
+)
 
 Tables = dict[str, Any]
 
 
-def choose_recipe(data: Data) -> tuple[Tables, str]:
-    """Return a recipe's tables and a sentence on what was picked. Only training data count."""
+def choose_recipe(
+    data: Data, overrides: Mapping[str, Any] | None = None, start: str | None = None
+) -> tuple[Tables, str]:
+    """Return a recipe's tables, with ``overrides`` applied, and a sentence on what will run.
+
+    Only training data count. ``start`` is the architecture of the run that train.init names.
+    """
     if len(data.train.labels.unique()) < 2:
         raise InputError(
             f"Training needs examples of two or more classes; {data.source} has fewer."
@@ -35,12 +49,48 @@ def choose_recipe(data: Data) -> tuple[Tables, str]:
         "optimizer": {"name": "adam", "lr": 0.005},
         "train": train,
     }
+    given = dict(overrides or {})
+    dropped = _unsuited(tables, given, start)
+    tables = overridden(overridden(tables, dict.fromkeys(dropped, UNSET)), given)
+    return tables, _sentence(checked_recipe(tables), data, is_image)
+
+
+def _unsuited(tables: Tables, given: Mapping[str, Any], start: str | None) -> list[str]:
+    """Return the keys that were picked for a part which the user replaces."""
+    flat, keys = flattened(given), foreign_options(tables, given)
+    if flat.get("optimizer.name", "adam") != "adam":
+        keys.append("optimizer.lr")
+    has_terms = any(key.startswith("objective.terms.") for key in flat)
+    has_adversary = any(key.startswith("objective.adversary.") for key in flat)
+    margins_fail = (start or flat.get("model.name", "bronet")) not in _TRAINED_FOR_MARGINS
+    if (margins_fail or has_adversary) and not has_terms:
+        keys.append("objective.terms")
+    return keys
+
+
+def _sentence(recipe: Recipe, data: Data, is_image: bool) -> str:
     shape = "×".join(map(str, data.input_shape))
     inputs = f"images of {shape}" if is_image else f"examples with {shape} features"
-    return tables, (
-        f"Picked for {len(data.train):,} training {inputs} in {len(data.classes):,} classes: a "
-        f"small {'convolutional' if is_image else 'dense'} BRONet, the Logit Annealing loss, "
-        f"{train['epochs']} epochs, and the l2 radius {radius:.4g} in {unit_name(data.scale)}."
+    model, threat, epochs = recipe.model, recipe.threat, recipe.train.epochs
+    if recipe.train.init:
+        network = f"the model of {recipe.train.init}"
+    elif model.name == "bronet":
+        is_dense = len(data.input_shape) != 3 or model.options.get("stem") == "none"
+        size = model.options.get("size", "tiny")
+        network = f"a {size} {'dense' if is_dense else 'convolutional'} BRONet"
+    else:
+        network = f"the model {model.name}"
+    terms = [name for _, name, _ in terms_of(recipe)]
+    if terms:
+        loss = f"the {' + '.join(terms).replace('logit_annealing', 'Logit Annealing')} loss"
+    else:
+        has_no_margins = model.name not in _TRAINED_FOR_MARGINS or recipe.objective.adversary
+        loss = "adversarial training" if has_no_margins else "its default loss"
+    count = min(recipe.train.limit or len(data.train), len(data.train))
+    return (
+        f"Picked for {count:,} training {inputs} in {len(data.classes):,} classes: {network}, "
+        f"{loss}, {recipe.optimizer.name}, {epochs} epoch{'s' * (epochs > 1)}, and the "
+        f"{threat.norm} radius {threat.radius:.4g} in {unit_name(data.scale, 'training')}."
     )
 
 

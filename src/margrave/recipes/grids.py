@@ -11,10 +11,9 @@ from margrave.core.errors import InputError
 from margrave.core.files import check_version
 from margrave.core.schema import Strict, validated
 from margrave.recipes.catalogue import bundled_sweeps
+from margrave.recipes.overrides import overridden, parse_override
 from margrave.recipes.reading import (
     checked_recipe,
-    overridden,
-    parse_override,
     read_toml,
     recipe_values,
 )
