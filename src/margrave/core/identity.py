@@ -20,7 +20,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from margrave.core.contents import contents, digest, is_users, tensor_contents
-from margrave.core.judging import judging, placement, seed_model, to_model
+from margrave.core.devices import seed_model
+from margrave.core.judging import judging, placement, to_model
 
 # Through these, values reach Python, which may then take a branch that the pass does not show.
 _READS_VALUES = {
