@@ -1,6 +1,7 @@
 """The columns and values of a table. Every refusal names its row and column."""
 
 import re
+import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -106,6 +107,7 @@ class Table:
                 if (by_point is None) != (by_comma is None):
                     mark: Mark = "," if by_point is None else "."
                     self.how.guess(path, "decimal", mark, f"row {index} holds {cell}")
+                    self._warn_of_doubtful_columns(positions, mark)
                     return mark
                 in_doubt |= by_point != by_comma
                 # Where commas separate the cells, a point is a decimal point.
@@ -127,6 +129,27 @@ class Table:
             raise doubt
         self.how.guess(path, "decimal", ".", "commas separate the cells")
         return "."
+
+    def _warn_of_doubtful_columns(self, positions: Sequence[int], mark: Mark) -> None:
+        """Columns from different sources may differ: 1.200 beside 0.5 can still mean 1200."""
+        if self.sheet.delimiter == "," and mark == ".":
+            return
+        doubtful = {}
+        for at in positions:
+            cells = (row[at] for _, row in self.sample if at < len(row))
+            marked = (cell for cell in cells if isinstance(cell, str) and mark in cell)
+            first = next(marked, None)
+            if first and all(
+                value(cell, ".") and value(cell, ",") for cell in chain([first], marked)
+            ):
+                doubtful[self.names[at]] = first
+        if doubtful:
+            cell = next(iter(doubtful.values()))
+            warn(
+                f"In {self.sheet.path}, {mark!r} is read as the decimal mark of "
+                f"{listed(list(doubtful))} too, so {cell} is {value(cell, mark):g}. If it groups "
+                "thousands there, remove it; otherwise confirm it with data.decimal."
+            )
 
     def values(self, positions: Sequence[int]) -> Iterator[np.ndarray]:
         """Yield the numbers in some columns as float64, a few megabytes of rows at a time."""
@@ -206,6 +229,8 @@ def open_table(path: Path, how: Reading, known_names: Sequence[str] = ()) -> Tab
         header = list(sheet.names)
     if not sample:
         raise InputError(f"{path} has a header, but no rows below it.")
+    if header is not None and len(sample) > 1:
+        _refuse_second_header(path, *sample[:2])
     filled = {position for _, cells in sample for position, cell in enumerate(cells) if cell != ""}
     if header is None:
         names = {position: str(position + 1) for position in sorted(filled)}
@@ -221,6 +246,15 @@ def open_table(path: Path, how: Reading, known_names: Sequence[str] = ()) -> Tab
     return Table(sheet, names, header is not None, sample[0][0], sample, how)
 
 
+def _refuse_second_header(path: Path, row: Row, below: Row) -> None:
+    index, cells = row
+    above_numbers = [cell for cell, under in zip(cells, below[1], strict=False) if is_value(under)]
+    if len(above_numbers) > 1 and not any(map(is_value, cells)) and not all(map(is_missing, cells)):
+        raise InputError(
+            f"{path}, row {index} holds no numbers. If it gives units or more names, remove it."
+        )
+
+
 def _why_not(cell: Cell, mark: Mark) -> str:
     if is_missing(cell):
         shown = f" ({text_of(cell)})" if cell != "" else ""
@@ -230,4 +264,8 @@ def _why_not(cell: Cell, mark: Mark) -> str:
         return f"{text!r} does not fit the decimal mark {mark!r}, which data.decimal sets."
     if re.fullmatch(r"0[0-9]+", text):
         return f"{text!r} has a leading zero, as codes do. Remove it, or use data.drop."
+    if (unsigned := re.fullmatch(r"\((.+)\)|(.+)-", text)) and is_value(unsigned[1] or unsigned[2]):
+        return f"{text!r} is no plain number. Put the minus sign of a negative one in front."
+    if not text.isascii() and is_value(unicodedata.normalize("NFKC", text)):
+        return f"{text!r} is not written in plain digits."
     return f"{text!r} is not a finite number."

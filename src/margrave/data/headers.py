@@ -29,6 +29,8 @@ def header_and_body(
         return rows[0][1], rows[1:]
     if given is False:
         return None, sample
+    if len(sample) == 1 and not any(map(is_value, sample[0][1])):
+        return sample[0][1], []
     header, start = _find(sample, known_names)
     if header is None and start < len(sample):
         trained_without = how.guessed.get("header") is False

@@ -1,6 +1,7 @@
 """The cells of CSV, TSV, xlsx and Parquet files, row by row."""
 
 import csv
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,6 +30,7 @@ SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".xlsx", ".xlsm", ".parquet
 DELIMITERS = "\t;|,"
 SAMPLED_ROWS = 100
 LONGEST_LINE = 2**24
+CODE_FENCE = re.compile(r"```[a-z]*\s*")
 
 Row = tuple[int, list[Cell]]
 
@@ -116,7 +118,8 @@ def _text_lines(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
                 raise InputError(
                     f"{path} has a line past the limit of {LONGEST_LINE:,} characters."
                 )
-            yield line.lstrip("\ufeff").replace("\0", "")  # Fixed-width exports pad with NUL.
+            line = line.lstrip("\ufeff").replace("\0", "")  # Fixed-width exports pad with NUL.
+            yield "\n" if CODE_FENCE.fullmatch(line) else line
 
     with path.open(encoding=encoding, errors="replace", newline="") as file:
         reader = csv.reader(pieces(file), delimiter=delimiter, skipinitialspace=True)
