@@ -1,4 +1,4 @@
-"""Convolutions as linear maps. One in one dimension has height 1."""
+"""Convolutions in two or three dimensions as linear maps. One in one dimension has height 1."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from margrave.graph.maps import Entrywise, Gather, LinearMap, per_channel
 
-Pair = tuple[int, int]
+PerAxis = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,28 +22,29 @@ class Convolution(LinearMap):
     """
 
     weight: Tensor
-    size: Pair
-    result: Pair
-    stride: Pair = (1, 1)
-    padding: Pair = (0, 0)
-    dilation: Pair = (1, 1)
+    size: PerAxis
+    result: PerAxis
+    stride: PerAxis = (1, 1)
+    padding: PerAxis = (0, 0)
+    dilation: PerAxis = (1, 1)
     groups: int = 1
     count: int = 1
-    wrap: Pair = (0, 0)
+    wrap: PerAxis = (0, 0)
     transposed: bool = False
 
     @property
-    def channels(self) -> Pair:
+    def channels(self) -> tuple[int, int]:
         return self.weight.shape[1] * self.groups, self.weight.shape[0]
 
     @property
-    def spans(self) -> Pair:
-        height, width = self.weight.shape[2:]
-        return self.dilation[0] * (height - 1) + 1, self.dilation[1] * (width - 1) + 1
+    def spans(self) -> PerAxis:
+        return tuple(
+            d * (k - 1) + 1 for d, k in zip(self.dilation, self.weight.shape[2:], strict=True)
+        )
 
     @property
-    def extended(self) -> Pair:
-        return self.size[0] + self.wrap[0], self.size[1] + self.wrap[1]
+    def extended(self) -> PerAxis:
+        return tuple(n + more for n, more in zip(self.size, self.wrap, strict=True))
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -67,8 +68,10 @@ class Convolution(LinearMap):
 
     @cached_property
     def _continuation(self) -> Gather:
-        rows, columns = (torch.arange(e) % n for e, n in zip(self.extended, self.size, strict=True))
-        return Gather((rows[:, None] * self.size[1] + columns).flatten(), math.prod(self.size))
+        places = torch.zeros((), dtype=torch.long, device=self.weight.device)
+        for extended, n in zip(self.extended, self.size, strict=True):
+            places = places[..., None] * n + torch.arange(extended, device=places.device) % n
+        return Gather(places.flatten(), math.prod(self.size))
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self._spread(inputs) if self.transposed else self._correlate(inputs)
@@ -82,14 +85,16 @@ class Convolution(LinearMap):
             planes = self._continuation(planes)
         images = planes.reshape(-1, self.channels[0], *self.extended)
         geometry = (self.stride, self.padding, self.dilation, self.groups)
-        return F.conv2d(images, self.weight.to(vectors), None, *geometry).reshape(len(vectors), -1)
+        correlate = F.conv2d if len(self.size) == 2 else F.conv3d
+        return correlate(images, self.weight.to(vectors), None, *geometry).reshape(len(vectors), -1)
 
     def _spread(self, vectors: Tensor) -> Tensor:
         axes = zip(self.extended, self.padding, self.spans, self.stride, strict=True)
         unread = [(n + 2 * p - span) % s for n, p, span, s in axes]
         images = vectors.reshape(-1, self.channels[1], *self.result)
         geometry = (self.stride, self.padding, unread, self.groups, self.dilation)
-        planes = F.conv_transpose2d(images, self.weight.to(vectors), None, *geometry)
+        spread = F.conv_transpose2d if len(self.size) == 2 else F.conv_transpose3d
+        planes = spread(images, self.weight.to(vectors), None, *geometry)
         if any(self.wrap):
             planes = self._continuation.adjoint(planes.reshape(-1, math.prod(self.extended)))
         return planes.reshape(len(vectors), -1)
@@ -107,6 +112,6 @@ class Convolution(LinearMap):
         each = per_channel(factors, self.channels[0 if reads else 1], pixels)
         if each is None:
             return None
-        shape = (self.groups, 1, -1, 1, 1) if reads else (self.groups, -1, 1, 1, 1)
+        shape = (self.groups, *((1, -1) if reads else (-1, 1)), *[1] * len(self.size))
         grouped = self.weight.unflatten(0, (self.groups, -1)) * each.reshape(shape)
         return replace(self, weight=grouped.flatten(0, 1))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,9 +81,17 @@ class Kink(Nonlinear):
         return "leaky_relu" if self.slope.any() else "relu"
 
 
+def written_gelu(x: Tensor, linear: float, cubic: float) -> Tensor:
+    """The tanh form of GELU, with the constants that a model has written out."""
+    return 0.5 * x * (1 + torch.tanh(linear * x + cubic * x**3))
+
+
+OWN_CURVES = {"written_gelu": written_gelu}
+
+
 @dataclass(frozen=True, eq=False)
 class Curve(Nonlinear):
-    """The element-wise function ``name`` of ``torch.nn.functional`` or ``torch``.
+    """The element-wise function ``name`` of ``OWN_CURVES``, ``torch.nn.functional`` or ``torch``.
 
     All its secants have ``slopes`` in that interval, and between the ``knots`` its second
     derivative is at most ``curvature`` in size. PyTorch's version is within ``jump`` of it.
@@ -96,7 +105,8 @@ class Curve(Nonlinear):
     jump: float = 0.0
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        function = getattr(F, self.name, None) or getattr(torch, self.name)
+        name = self.name
+        function: Any = OWN_CURVES.get(name) or getattr(F, name, None) or getattr(torch, name)
         return function(inputs[0], **dict(self.options))
 
     @property
@@ -157,3 +167,11 @@ class Softmax(Nonlinear):
     def __call__(self, *inputs: Tensor) -> Tensor:
         rows = inputs[0].unflatten(1, (-1, self.width))
         return (rows.log_softmax(2) if self.log else rows.softmax(2)).flatten(1)
+
+
+class LogOfSoftmax(Softmax):
+    """A log-softmax that the model computes in two steps, so that it can underflow to -inf."""
+
+    @property
+    def kind(self) -> str:
+        return "softmax"

@@ -11,33 +11,33 @@ READS_VALUES = (
     "change with the input; use tensor operations"
 )
 RANDOM = "draws random numbers, so its answer is not fixed; switch that off in evaluation mode"
+ATTENTION = "the slope of attention has no limit; use `margrave audit` for this model"
 
-_REASONS = (
-    (
-        ("attention", "transformer"),
-        "the slope of attention has no limit; use `margrave audit` for this model",
-    ),
-    (
-        ("layer_norm", "group_norm", "instance_norm", "rms_norm", "renorm"),
+_REASONS = {
+    "transformer_encoder_layer_fwd": ATTENTION,
+    "layer_norm group_norm instance_norm rms_norm fused_rms_norm": (
         "{name} divides by the input's own spread, so its slope has no useful limit; "
-        "use BatchNorm or a fixed scale",
+        "use BatchNorm or a fixed scale"
     ),
-    (
-        ("exp", "log", "sqrt", "pow", "square", "reciprocal", "var", "std", "glu"),
-        "the slope of {name} has no limit; use an activation such as ReLU or tanh",
+    "exp exp2 expm1 log log2 log10 log1p logit sqrt rsqrt square reciprocal var glu tan": (
+        "the slope of {name} has no limit; use an activation such as ReLU or tanh"
     ),
-    (
-        ("sign", "round", "floor", "ceil", "trunc", "hardshrink", "threshold", "argm", "argsort"),
-        "{name} jumps; use a continuous function",
+    "pow": "pow has a rule only inside a norm or GELU; alone, a power's slope can be unlimited",
+    "sign sgn round floor ceil trunc frac hardshrink argmax argmin argsort": (
+        "{name} jumps; use a continuous function"
     ),
-)
+}
 
 
 def reason(name: str) -> str:
-    for words, text in _REASONS:
-        if any(word in name for word in words) and "expand" not in name:
+    """Say why an operation is refused. One that is not listed here may well have a bound."""
+    if "attention" in name:
+        return ATTENTION
+    plain = name.lstrip("_").removeprefix("native_")
+    for names, text in _REASONS.items():
+        if plain in names.split():
             return text.format(name=name)
-    return f"{name} has no rule; rewrite it with the operators that docs/certificates.md lists"
+    return f"margrave has no rule for {name}; use the operators that docs/operators.md lists"
 
 
 def refusal(obstacles: Sequence[tuple[str, str]]) -> UnboundedError:
@@ -47,9 +47,9 @@ def refusal(obstacles: Sequence[tuple[str, str]]) -> UnboundedError:
     lines = [f"  {place:<{width}}  {why}" for place, why in places[:SHOWN]]
     for why in dict.fromkeys(why for _, why in places[SHOWN:]):
         lines.append(f"  {', '.join(p for p, other in places[SHOWN:] if other == why)}: {why}")
-    count = "1 operation has" if len(places) == 1 else f"{len(places)} operations have"
+    count = "1 operation is" if len(places) == 1 else f"{len(places)} operations are"
     return UnboundedError(
-        f"Cannot bound this model: {count} no global Lipschitz bound.\n"
+        f"Cannot bound this model: {count} in the way.\n"
         + "\n".join(lines)
         + "\nAttacks need no bound: `margrave audit` (mg.audit) still gives an attacked accuracy."
     )

@@ -47,14 +47,17 @@ class Signal:
         return Signal(move(self.labels))
 
 
-def constant(values: Tensor | float) -> Tensor:
-    """Copy a weight to the CPU, unless it is not a finite real number."""
+NOT_FINITE = "uses a weight or constant that is NaN or infinite"
+
+
+def constant(values: Tensor | float, *, minus_infinity: bool = False) -> Tensor:
+    """Copy a weight to the CPU, unless it is not a finite real number or an allowed -inf."""
     if not isinstance(values, Tensor):
         values = torch.tensor(values, dtype=None if isinstance(values, complex) else torch.float64)
     if values.is_complex():
         raise Refusal("computes with complex numbers; keep real and imaginary parts apart")
-    if not values.isfinite().all():
-        raise Refusal("uses a weight or constant that is NaN or infinite")
+    if not (values < math.inf if minus_infinity else values.isfinite()).all():
+        raise Refusal(NOT_FINITE)
     kind = values.dtype if values.is_floating_point() else torch.float64
     return values.detach().to("cpu", kind, copy=True, memory_format=torch.contiguous_format)
 
@@ -105,13 +108,16 @@ class Builder:
         return len(self.nodes) - 1
 
     def label(self, value: Signal | Tensor | float) -> Tensor:
-        """Return the labels of a signal, or new ones for a constant."""
+        """Return the labels of a signal, or new ones for a constant. Only a maximum reads -inf."""
         if isinstance(value, Signal):
             return value.labels
-        values = constant(value).double()
+        values = constant(value, minus_infinity=True).double()
         labels = -torch.arange(values.numel()).view(values.shape) - len(self._constants)
         self._constants = torch.cat([self._constants, values.flatten()])
         return labels * (values != 0)
+
+    def is_minus_infinity(self, labels: Tensor) -> Tensor:
+        return self._constants[-labels.clamp(max=0)].isinf()
 
     def read(self, labels: Tensor, second: Tensor) -> int:
         """Return a node that holds one example's blocks of ``labels``, in order."""
@@ -123,6 +129,8 @@ class Builder:
         paired = torch.where(live, (theirs == ours + 1) & (ours & 1).bool(), theirs <= 0)
         if not (paired.all() and torch.equal(values, others)):
             raise Mixing
+        if values.isinf().any():
+            raise Refusal(NOT_FINITE)
         key = hashlib.sha256(ours.numpy().data).digest()
         if key not in self._gathered:
             self._gathered[key] = self._gather((ours[live] - 1) // 2, live, values)

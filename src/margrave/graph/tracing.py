@@ -16,8 +16,6 @@ from torch.utils._pytree import tree_leaves
 
 from margrave.core.errors import InputError, UnboundedError
 
-ROOT = "model"
-
 
 class _Caller(nn.Module):
     """Calls the model as a user would, so that the hooks on its root run too."""

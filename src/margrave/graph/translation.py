@@ -11,13 +11,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from margrave.graph import refusals
 from margrave.graph.folding import folded
 from margrave.graph.frozen import Graph, pruned
-from margrave.graph.operators import Input
+from margrave.graph.nodes import has_tag, name_of, named_arguments, place_of
+from margrave.graph.operators import Input, LogOfSoftmax, Softmax
+from margrave.graph.rules.activations import along
 from margrave.graph.rules.arithmetic import affine
-from margrave.graph.rules.idioms import Idiom, name_of, recognise
+from margrave.graph.rules.idioms import Idiom, recognise
 from margrave.graph.rules.pooling import norm_pool
 from margrave.graph.rules.table import RULES, Call
 from margrave.graph.signals import EXAMPLES, Builder, Mixing, Refusal, Signal
-from margrave.graph.tracing import ROOT, result_of, stored_values
+from margrave.graph.tracing import result_of, stored_values
 
 SCALAR_READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
 RANDOM_ONLY_IN_TRAINING = ("dropout", "rrelu", "attention")
@@ -63,7 +65,7 @@ class _Translation:
             if name_of(node) != "sym_size" and varying.intersection(node.all_input_nodes):
                 varying.add(node)
                 if name_of(node) in SCALAR_READS:
-                    self.obstacles.append((_place(node), refusals.READS_VALUES))
+                    self.obstacles.append((place_of(node), refusals.READS_VALUES))
         if self.obstacles:
             raise refusals.refusal(self.obstacles)
         self.varying = varying
@@ -77,7 +79,7 @@ class _Translation:
             if node not in last_use:
                 continue
             sources = node.all_input_nodes
-            if node in self.varying and (idiom := recognise(node)):
+            if node in self.varying and (idiom := recognise(node, self._number)):
                 idioms[node] = idiom
                 settings = idiom.average.all_input_nodes[1:] if idiom.average else []
                 sources = [idiom.source, *settings]
@@ -85,15 +87,41 @@ class _Translation:
                 last_use.setdefault(source, node)
         return idioms, last_use
 
+    def _number(self, argument: Any) -> float | None:
+        """Return the value of a Python number, or of a fixed tensor with one entry."""
+        if not isinstance(argument, fx.Node):
+            return argument if isinstance(argument, int | float) else None
+        traced = argument.meta.get("val")
+        if argument in self.varying or not isinstance(traced, Tensor) or set(_sides(traced)) - {1}:
+            return None
+        value = self._fixed(argument)
+        return None if value is None or value.is_complex() else float(value)
+
+    def _fixed(self, node: fx.Node) -> Any:
+        """Compute a value from numbers and weights alone, or return None."""
+        if node in self.varying or has_tag(node.target, torch.Tag.nondeterministic_seeded):
+            return None
+        if node in self.values:
+            return self.values[node]
+        known = {source: self._fixed(source) for source in node.all_input_nodes}
+        if any(value is None for value in known.values()):
+            return None
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
     def _visit(self, node: fx.Node, idiom: Idiom | None) -> Any:
-        self.builder.name = _place(node)
+        self.builder.name = place_of(node)
         try:
             return self._idiom(idiom) if idiom else self._operation(node)
         except Refusal as refused:
             # After a first obstacle the layout of the batch is a guess.
             if not (isinstance(refused, Mixing) and self.obstacles):
-                self.obstacles.append((_place(node), str(refused)))
-            return tree_map_only(Tensor, self._stand_in, node.meta.get("val"))
+                self.obstacles.append((place_of(node), str(refused)))
+        except Exception:
+            # A rule may trip over the stand-in for an earlier obstacle. Any other error is ours.
+            if not self.obstacles:
+                raise
+        return tree_map_only(Tensor, self._stand_in, node.meta.get("val"))
 
     def _operation(self, node: fx.Node) -> Any:
         args, kwargs = self._given(node.args, node.kwargs)
@@ -104,7 +132,7 @@ class _Translation:
                 raise Refusal("uses positions that are computed from the input, so it can jump")
             return args[0][args[1]]
         varies = any(isinstance(each, Signal) for each in tree_leaves((args, kwargs)))
-        if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not (
+        if has_tag(target, torch.Tag.nondeterministic_seeded) and not (
             varies and any(word in name for word in RANDOM_ONLY_IN_TRAINING)
         ):
             given = self._call(node, args, kwargs).arguments
@@ -119,10 +147,7 @@ class _Translation:
             raise Refusal("compares values that depend on the input, so it can jump")
         if name not in self.known:
             raise Refusal(refusals.reason(name or str(target)))
-        try:
-            result = RULES[name](call)
-        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
-            raise Refusal(f"{name} has arguments that its rule does not cover: {error}") from error
+        result = RULES[name](call)
         if isinstance(tree_leaves(result)[0], Signal):
             self._check_type(call.dtype)
         return result
@@ -131,15 +156,11 @@ class _Translation:
         return fx.node.map_arg((args, kwargs), self.values.__getitem__)
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Call:
-        schema = getattr(node.target, "_schema", None)
-        arguments = {}
-        for place, argument in enumerate(schema.arguments if schema else ()):
-            given = args[place] if place < len(args) else argument.default_value
-            arguments[argument.name] = kwargs.get(argument.name, given)
+        arguments = named_arguments(node.target, args, kwargs)
         result = next(iter(tree_leaves(node.meta.get("val"))), None)
-        dtype = result.dtype if isinstance(result, Tensor) else None
+        kind = (result.dtype, result.device) if isinstance(result, Tensor) else (None, None)
         assert callable(node.target)
-        return Call(self.builder, name_of(node), node.target, arguments, dtype)
+        return Call(self.builder, name_of(node), node.target, arguments, *kind)
 
     def _check_type(self, dtype: torch.dtype | None) -> None:
         if dtype is None or not dtype.is_floating_point:
@@ -154,7 +175,17 @@ class _Translation:
         if not source.labels.numel():
             return source
         if idiom.curve:
-            return self.builder.each_entry(source, idiom.curve)
+            scaled = affine(self.builder, source, idiom.inner, drift=idiom.drift)
+            bent = self.builder.each_entry(scaled, idiom.curve)
+            return affine(self.builder, bent, idiom.factor, drift=idiom.drift)
+        if idiom.softmax:
+            call = self._call(
+                idiom.softmax, (source, *idiom.softmax.args[1:]), idiom.softmax.kwargs
+            )
+            width = source.shape[call["dim"]]
+            return along(
+                call, Softmax(width, False) if "log" in call.name else LogOfSoftmax(width, True)
+            )
         assert idiom.average
         args, kwargs = self._given(idiom.average.args[1:], idiom.average.kwargs)
         call = self._call(idiom.average, (source, *args), kwargs)
@@ -186,10 +217,3 @@ def _sides(traced: Any) -> list[int]:
     """Return a traced tensor's shape. A side that depends on its values counts as 1."""
     sides = (side if isinstance(side, int) else side.node.hint for side in traced.shape)
     return [1 if side is None else int(side) for side in sides]
-
-
-def _place(node: fx.Node) -> str:
-    """Name the innermost module that ran the operation."""
-    stack = list(node.meta.get("nn_module_stack", {}).values())
-    path = stack[-1][0] if stack else ""
-    return path.removeprefix(ROOT).lstrip(".") or "(the model's forward)"

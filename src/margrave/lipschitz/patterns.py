@@ -89,8 +89,9 @@ def _same_geometry(first: Dense | Convolution, second: Dense | Convolution) -> b
 
 def _is_skew(layer: Convolution) -> bool:
     centred = all(2 * p + 1 == k for p, k in zip(layer.padding, layer.spans, strict=True))
-    plain = layer.stride == (1, 1) and layer.groups == 1 and not any(layer.wrap)
-    return centred and plain and torch.equal(layer.weight, -layer.weight.transpose(0, 1).flip(2, 3))
+    plain = set(layer.stride) == {1} and layer.groups == 1 and not any(layer.wrap)
+    mirrored = layer.weight.transpose(0, 1).flip(tuple(range(2, layer.weight.ndim)))
+    return centred and plain and torch.equal(layer.weight, -mirrored)
 
 
 def _skew_series(graph: Graph, gains: list[Gain]) -> Iterator[Shortcut]:

@@ -17,7 +17,9 @@ from margrave.graph.rounding import UNIT, length, product, total, up
 from margrave.lipschitz.matrices import ENTRIES_AT_ONCE, complex_norm, spectral_norm
 
 # Beyond this many frequencies an axis, a coarser grid and a factor for its gaps are cheaper.
-FINEST_GRID = 40
+# For two and three dimensions: the least, the least for each degree of the symbol, and the most
+# that a circular layer gets in order to be measured exactly.
+GRIDS = {2: (40, 16, 256), 3: (16, 8, 32)}
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,10 @@ class _Axis:
 
 
 def convolution_norm(layer: Convolution) -> float:
-    axes = [_axis(layer, axis) for axis in (0, 1)]
+    axes = [_axis(layer, axis) for axis in range(len(layer.size))]
     bound = _torus_norm(layer, axes)
     if any(layer.wrap) and any(axis.factor > 1 for axis in axes):
-        unwrapped = replace(layer, size=layer.extended, wrap=(0, 0))
+        unwrapped = replace(layer, size=layer.extended, wrap=(0,) * len(axes))
         bound = min(bound, product(up(math.sqrt(layer.copies)), convolution_norm(unwrapped)))
     return bound
 
@@ -49,8 +51,9 @@ def _axis(layer: Convolution, axis: int) -> _Axis:
     degree = (span - 1) // stride
     if degree == 0:
         return _Axis(1, stride, factor)
-    coarse = max(FINEST_GRID, 16 * degree)
-    if count > coarse and not (layer.wrap[axis] and count <= 256):
+    least, per_degree, exact = GRIDS[len(layer.size)]
+    coarse = max(least, per_degree * degree)
+    if count > coarse and not (layer.wrap[axis] and count <= exact):
         # A trigonometric polynomial falls from its peak no faster than this cosine.
         gaps = up(1 / math.cos(math.pi * degree / (2 * coarse)))
         return _Axis(coarse, stride, product(factor, gaps))
@@ -67,10 +70,12 @@ def _waves(axis: _Axis, taps: int, dilation: int, frequencies: int) -> Tensor:
 
 def _torus_norm(layer: Convolution, axes: list[_Axis]) -> float:
     weight = layer.weight.double().unflatten(0, (layer.groups, -1))
-    down = _waves(axes[0], weight.shape[3], layer.dilation[0], axes[0].count)
-    across = _waves(axes[1], weight.shape[4], layer.dilation[1], axes[1].count // 2 + 1)
-    # (frequency, phase, tap), with the two axes merged in each.
-    waves = torch.einsum("fpi,gqj->fgpqij", down, across).flatten(4).flatten(2, 3).flatten(0, 1)
+    # (frequency, phase, tap), with the axes merged in each. Symmetry halves the last axis.
+    waves = torch.ones(1, 1, 1, dtype=torch.complex128)
+    for place, axis in enumerate(axes):
+        frequencies = axis.count // 2 + 1 if place == len(axes) - 1 else axis.count
+        along = _waves(axis, weight.shape[3 + place], layer.dilation[place], frequencies)
+        waves = torch.einsum("fpi,gqj->fgpqij", waves, along).flatten(4).flatten(2, 3).flatten(0, 1)
     taps = weight.flatten(3)
     entries = taps[..., 0].numel() * waves.shape[1]
     largest = 0.0
@@ -82,5 +87,5 @@ def _torus_norm(layer: Convolution, axes: list[_Axis]) -> float:
         found = complex_norm(real, imaginary) if imaginary.any() else spectral_norm(real)
         largest = max(largest, found)
     tap_sizes = total(*(length(tap) for tap in taps.unbind(3)))
-    rounding = product((2 * taps.shape[3] + 64) * UNIT, tap_sizes)
-    return product(total(largest, rounding), axes[0].factor, axes[1].factor)
+    rounding = product((2 * taps.shape[3] + 32 * len(axes)) * UNIT, tap_sizes)
+    return product(total(largest, rounding), *(axis.factor for axis in axes))

@@ -96,7 +96,8 @@ class Cutter:
         planes = [layer.result for layer in layers if isinstance(layer, Convolution)]
         if not planes or not all(_is_local(node.op) for node in nodes):
             return []
-        (height, width), size = planes[-1], nodes[-1].size
+        # A tile of a volume takes its whole depth.
+        (height, width), size = planes[-1][-2:], nodes[-1].size
         places = torch.arange(size)
         down, across = places // width % height, places % width
         tiles = down * TILES_A_SIDE // height * TILES_A_SIDE + across * TILES_A_SIDE // width
@@ -190,8 +191,14 @@ def _rows(layer: LinearMap) -> tuple[Tensor, Tensor]:
     assert isinstance(layer, Convolution)
     # Counting down from n makes the zeros of the padding come out as the index n.
     labels = (n - torch.arange(n)).double().view(layer.count, -1, *layer.size)
-    patches = F.unfold(labels, layer.weight.shape[2:], layer.dilation, layer.padding, layer.stride)
-    reads = (n - patches.long()).unflatten(1, (layer.groups, 1, -1)).mT
+    patches = F.pad(labels, [side for side in reversed(layer.padding) for _ in range(2)])
+    for axis, step in enumerate(layer.dilation):
+        patches = patches.unfold(2 + axis, layer.spans[axis], layer.stride[axis])[..., ::step]
+    # (image, channel, pixel, tap) becomes (image, group, 1, pixel, the group's channels and taps).
+    patches = patches.reshape(
+        layer.count, layer.groups, -1, math.prod(layer.result), math.prod(layer.weight.shape[2:])
+    )
+    reads = (n - patches.long()).transpose(2, 3).flatten(3).unsqueeze(2)
     weights = layer.weight.view(layer.groups, -1, 1, _fan_in(layer))
     reads, weights = torch.broadcast_tensors(reads, weights)
     return reads.reshape(m, -1), weights.reshape(m, -1)

@@ -58,11 +58,14 @@ def fixed_curve(call: Call) -> Signal:
     return call.graph.each_entry(call.signal, FIXED_CURVES[call.name])
 
 
+def gelu_curve(approximate: str) -> Curve:
+    dip = 0.12891 if approximate == "none" else 0.129
+    return Curve("gelu", (-dip, 1 + dip), 0.8, (), (("approximate", approximate),))
+
+
 @rule("gelu")
 def gelu(call: Call) -> Signal:
-    dip = 0.12891 if call["approximate"] == "none" else 0.129
-    options = (("approximate", call["approximate"]),)
-    return call.graph.each_entry(call.signal, Curve("gelu", (-dip, 1 + dip), 0.8, (), options))
+    return call.graph.each_entry(call.signal, gelu_curve(call["approximate"]))
 
 
 @rule("elu", "celu")
@@ -130,7 +133,7 @@ def extreme_of_two(call: Call) -> Signal:
     return _limited(call.graph, signal, limit, above=call.name.startswith("min"))
 
 
-def _along(call: Call, op: Operator) -> Signal:
+def along(call: Call, op: Operator) -> Signal:
     rows = call.signal.labels.movedim(call["dim"], -1)
     second = owners(rows, 1)
     node = call.graph.add(op, call.graph.read(rows, second))
@@ -146,10 +149,10 @@ def sort(call: Call) -> tuple[Signal, None]:
         larger, smaller = call.graph.max_and_min(*labels.unbind(axis))
         ordered = torch.stack([smaller.labels, larger.labels], axis)
     else:
-        ordered = _along(call, Sort(labels.shape[axis])).labels
+        ordered = along(call, Sort(labels.shape[axis])).labels
     return Signal(ordered.flip(axis) if call["descending"] else ordered), None
 
 
 @rule("softmax", "_softmax", "log_softmax", "_log_softmax")
 def softmax(call: Call) -> Signal:
-    return _along(call, Softmax(call.signal.shape[call["dim"]], "log" in call.name))
+    return along(call, Softmax(call.signal.shape[call["dim"]], "log" in call.name))

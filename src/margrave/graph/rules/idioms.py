@@ -6,30 +6,34 @@ from typing import Any
 
 from torch import fx
 
+from margrave.graph.nodes import name_of
 from margrave.graph.operators import Curve
 from margrave.graph.rules.activations import FIXED_CURVES, shrinking
+from margrave.graph.rules.gates import Numbers, gated
 
-AVERAGES = ("avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "sum", "mean")
+AVERAGES = (
+    "sum",
+    "mean",
+    *(f"{kind}avg_pool{n}d" for kind in ("", "adaptive_") for n in (1, 2, 3)),
+)
 
 
 @dataclass(frozen=True)
 class Idiom:
-    """A node that equals the ``curve`` of ``source``.
+    """A node that equals ``factor * curve(inner * source)``, within ``drift`` roundings of each.
 
-    With ``average`` it is ``(factor * average(source ** power)) ** (1 / power)`` instead.
+    With ``average`` it is ``(factor * average(source ** power)) ** (1 / power)`` instead, and
+    with ``softmax`` it is that node with its logarithm taken or undone.
     """
 
     source: fx.Node
     curve: Curve | None = None
     average: fx.Node | None = None
+    softmax: fx.Node | None = None
     power: int = 1
     factor: float = 1.0
-
-
-def name_of(node: Any) -> str:
-    """Return the operation's name without its overload, or "" if it is no operation."""
-    schema = getattr(node.target, "_schema", None) if isinstance(node, fx.Node) else None
-    return schema.name.removeprefix("aten::") if schema else ""
+    inner: float = 1.0
+    drift: int = 0
 
 
 def _operands(node: Any, name: str, count: int) -> tuple[Any, ...]:
@@ -38,8 +42,22 @@ def _operands(node: Any, name: str, count: int) -> tuple[Any, ...]:
     return node.args if plain else (None,) * count
 
 
-def recognise(node: fx.Node) -> Idiom | None:
-    return _activation(node) or _softshrink(node) or _norm_pool(node)
+def recognise(node: fx.Node, numbers: Numbers) -> Idiom | None:
+    found = _activation(node) or _softshrink(node) or _norm_pool(node) or _softmax(node)
+    if found is None and (gate := gated(node, numbers)):
+        # A few float64 operations made the two numbers from the model's own.
+        return Idiom(gate.source, gate.curve, factor=gate.outer, inner=gate.inner, drift=8)
+    return found
+
+
+def _softmax(node: fx.Node) -> Idiom | None:
+    for outer, inner in (("log", "softmax"), ("exp", "log_softmax")):
+        (scores,) = _operands(node, outer, 1)
+        if name_of(scores).lstrip("_") == inner:
+            source = scores.args[0]
+            if source.meta["val"].dtype == scores.meta["val"].dtype:
+                return Idiom(source, softmax=scores)
+    return None
 
 
 def _activation(node: fx.Node) -> Idiom | None:

@@ -16,6 +16,7 @@ MOVES = """
     repeat_interleave replication_pad1d replication_pad2d reshape roll rot90 select slice split
     split_with_sizes squeeze swapaxes swapdims t tensor_split tile transpose tril triu unbind
     unflatten unfold unsqueeze upsample_nearest1d upsample_nearest2d view
+    _upsample_nearest_exact3d reflection_pad3d replication_pad3d upsample_nearest3d ravel
 """
 # The arguments that hold data, for operations that have several.
 JOINS = {
@@ -31,6 +32,8 @@ JOINS = {
 def move(call: Call) -> Any:
     if "dtype" in call.arguments:
         raise Refusal("reads the bits of a value as another type")
+    if call.name == "where" and "self" not in call.arguments:
+        raise Refusal("lists positions that are computed from the input, so it can jump")
     if call.get("accumulate"):
         raise Refusal("adds into indexed places; write it as a sum")
     data = JOINS.get(call.name, tuple(call.arguments)[:1])
@@ -44,12 +47,19 @@ def move(call: Call) -> Any:
         if value is None:
             return None
         # Labels are whole numbers below 2^53, and not every operation takes integers.
-        labels = call.graph.label(value).double()
+        labels = call.graph.label(value).contiguous().double()
         return labels if isinstance(value, Signal | Tensor) else float(labels)
 
     arguments = tree_map_only(Tensor, Tensor.cpu, call.arguments)
     moved = call.target(**{**arguments, **{key: labelled(call[key]) for key in data}})
+    if call.name == "index_put" and _writes_twice(arguments["indices"], moved.shape):
+        raise Refusal("writes to one place twice, in an order that PyTorch leaves open")
     return tree_map_only(Tensor, lambda labels: Signal(labels.long()), moved)
+
+
+def _writes_twice(indices: list[Tensor | None], shape: torch.Size) -> bool:
+    places = torch.ops.aten.index(torch.arange(shape.numel()).view(shape), indices)
+    return len(places.unique()) < places.numel()
 
 
 @rule("view_as", "reshape_as", "expand_as")
@@ -65,7 +75,7 @@ def like_another(call: Call) -> Any:
 def unchanged(call: Call) -> Any:
     """The capture checks every result's type, so a cast that gets here loses nothing."""
     source = call["self"]
-    return source if isinstance(source, Signal) else source.to(call.dtype)
+    return source if isinstance(source, Signal) else source.to(call.device, call.dtype)
 
 
 @rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "native_dropout")
@@ -78,5 +88,5 @@ def dropout(call: Call) -> Any:
 @rule("zeros_like", "ones_like", "full_like", "empty_like", "sym_size", "sym_numel")
 @rule("new_zeros", "new_ones", "new_full", "new_empty")
 def from_shape(call: Call) -> Any:
-    result = call.on(torch.zeros(call.signal.shape, dtype=call.dtype))
+    result = call.on(torch.zeros(call.signal.shape, dtype=call.dtype, device=call.device))
     return result.zero_() if "empty" in call.name else result

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from margrave.core.tensors import per_axis
 from margrave.graph.maps import Dense
@@ -13,20 +14,22 @@ from margrave.graph.operators import Affine, Pool
 from margrave.graph.rules.activations import extreme_of_two
 from margrave.graph.rules.arithmetic import affine, reduced_last
 from margrave.graph.rules.table import Call, rule
-from margrave.graph.signals import Builder, Refusal, Signal, owners
+from margrave.graph.signals import Builder, Refusal, Signal, for_one_example, owners
 
 LONGEST_AXIS = 8192
+ENTRIES_AT_ONCE = 2**22
 # The coefficients are read off PyTorch's own float64 sums, so they carry those sums' rounding.
 MEASURED_DRIFT = 2**13
 
 
 def _axes(call: Call) -> int:
-    return 1 if "1d" in call.name else 2
+    return next(axes for axes in (1, 2, 3) if f"{axes}d" in call.name)
 
 
 @rule("avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
 @rule("_adaptive_avg_pool2d", "upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d")
-@rule("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
+@rule("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "upsample_trilinear3d")
+@rule("avg_pool3d", "adaptive_avg_pool3d", "_adaptive_avg_pool3d")
 def resample(call: Call) -> Signal:
     """These act on each axis by a matrix, which is found by running them on a basis."""
     labels, axes = call.signal.labels, _axes(call)
@@ -37,13 +40,13 @@ def resample(call: Call) -> Signal:
     matrices = []
     for axis, side in enumerate(size):
         basis = torch.eye(side, dtype=torch.float64)
-        if axes == 1:
-            matrices.append(call.on(basis[None])[0].T)
-            continue
-        stripes = basis.unsqueeze(2 - axis).expand(side, *size)
-        images = torch.cat([call.on(part[None])[0] for part in stripes.split(64)])
-        # Each matrix comes out scaled by the other axis's first row sum; flat[0, 0] holds both.
-        matrices.append(images.select(2 - axis, 0).T / (flat[0, 0] if axis else 1))
+        stripes = basis.view(side, *[side if a == axis else 1 for a in range(axes)])
+        parts = stripes.expand(side, *size).split(max(1, ENTRIES_AT_ONCE // math.prod(size)))
+        first_line = (slice(None), *[slice(None) if a == axis else 0 for a in range(axes)])
+        lines = torch.cat([call.on(part[None])[0][first_line].clone() for part in parts])
+        # Each matrix comes out scaled by the other axes' first row sums, whose product over all
+        # the axes is the first entry of flat.
+        matrices.append(lines.T / (flat.flatten()[0] if axis else 1))
     second = owners(labels, axes)
     node, planes = call.graph.read(labels, second), second.numel() // 2
     for axis, matrix in enumerate(matrices):
@@ -73,8 +76,6 @@ def _windows(call: Call, result: Sequence[int]) -> Tensor:
         earlier = windows[:, None, :, None]
         valid = (earlier >= 0) & inside[:, None]
         windows = torch.where(valid, earlier * n + places[:, None], -1).flatten(2).flatten(0, 1)
-    if (windows < 0).all(1).any():
-        raise Refusal("has a window that lies wholly in the padding; use less padding")
     return windows
 
 
@@ -86,16 +87,24 @@ def _pooled(
     plane, planes = math.prod(labels.shape[-axes:]), second.numel() // 2
     starts = plane * torch.arange(planes).view(-1, 1, 1)
     index = torch.where(windows < 0, plane * planes, windows + starts).flatten(0, 1)
+    if power is None and (gaps := graph.is_minus_infinity(labels)).any():
+        # No maximum takes -inf, so the windows skip it as they skip their own padding.
+        spread = second.view(*second.shape, *[1] * axes).expand(labels.shape)
+        skipped = F.pad(for_one_example(gaps, spread), (0, 1))
+        index, labels = index.masked_fill(skipped[index], plane * planes), labels * ~gaps
+    if (index == plane * planes).all(1).any():
+        raise Refusal("has a window that lies wholly in the padding; use less padding")
     op = Pool(index, plane * planes, power)
     node = graph.add(op, graph.read(labels, second), size=len(index))
     return graph.write(node, second, (len(windows),))
 
 
 @rule("max_pool1d", "max_pool2d", "max_pool1d_with_indices", "max_pool2d_with_indices")
-@rule("adaptive_max_pool1d", "adaptive_max_pool2d")
+@rule("max_pool3d", "max_pool3d_with_indices")
+@rule("adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d")
 def max_pool(call: Call) -> Any:
     labels, axes = call.signal.labels, _axes(call)
-    probe = call.on(torch.zeros(1, 1, *labels.shape[-axes:]))
+    probe = call.on(torch.zeros(1, 1, *labels.shape[-axes:], dtype=torch.float64))
     result = (probe if isinstance(probe, Tensor) else probe[0]).shape[2:]
     pooled = _pooled(call.graph, labels, axes, _windows(call, result), None)
     signal = pooled.moved(lambda rows: rows.unflatten(-1, result))

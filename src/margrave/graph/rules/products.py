@@ -54,7 +54,7 @@ def _rows_times(graph: Builder, signal: Signal, weight: Tensor) -> Signal:
     return Signal(result)
 
 
-def _matmul(graph: Builder, left: Any, right: Any) -> Signal:
+def matrix_product(graph: Builder, left: Any, right: Any) -> Signal:
     if isinstance(left, Signal) and isinstance(right, Signal):
         raise Refusal(ATTENTION)
     signal, weight = (left, right) if isinstance(left, Signal) else (right, left)
@@ -71,13 +71,13 @@ def _matmul(graph: Builder, left: Any, right: Any) -> Signal:
 
 @rule("matmul", "mm", "bmm", "mv")
 def matmul(call: Call) -> Signal:
-    return _matmul(call.graph, *call.arguments.values())
+    return matrix_product(call.graph, *list(call.arguments.values())[:2])
 
 
 @rule("linear")
 def linear(call: Call) -> Signal:
     signal, weight = call.signal, call["weight"]
-    result = _matmul(call.graph, signal, weight.T if weight.ndim == 2 else weight)
+    result = matrix_product(call.graph, signal, weight.T if weight.ndim == 2 else weight)
     return affine(call.graph, result, shift=call.get("bias", 0.0))
 
 
@@ -87,37 +87,9 @@ def add_product(call: Call) -> Signal:
     if isinstance(shift, Signal):
         raise Refusal(f"{call.name} adds to a value that depends on the input; use + and @")
     shift = constant(shift).double() * call["beta"]
-    return affine(call.graph, _matmul(call.graph, left, right), call["alpha"], shift, drift=1)
-
-
-@rule("einsum")
-def einsum(call: Call) -> Signal:
-    """Arrange a signal and one constant for a matrix product."""
-    terms, _, result = call["equation"].replace(" ", "").partition("->")
-    operands = list(zip(terms.split(","), call["tensors"], strict=True))
-    signals = [each for each in operands if isinstance(each[1], Signal)]
-    if len(signals) > 1:
-        raise Refusal(ATTENTION)
-    (ours, signal), (theirs, weight) = signals[0], operands[operands[0] is signals[0]]
-    summed = [axis for axis in ours if axis not in result]
-    plain = all(term.isalpha() and len(set(term)) == len(term) for term in (ours, theirs, result))
-    if len(operands) != 2 or not plain or set(summed) != set(theirs) - set(result):
-        raise Refusal("is not a product with one fixed tensor on named axes; use matmul")
-    shared = [axis for axis in result if axis in ours and axis in theirs]
-    rows = [axis for axis in result if axis not in theirs]
-    columns = [axis for axis in result if axis not in ours]
-    sides = dict(zip(theirs, weight.shape, strict=True))
-    sides |= dict(zip(ours, signal.shape, strict=True))
-
-    def arranged(tensor: Tensor, axes: str, *groups: list[str]) -> Tensor:
-        moved = tensor.expand([sides[axis] for axis in axes])
-        moved = moved.permute([axes.index(axis) for group in groups for axis in group])
-        return moved.reshape([math.prod(sides[axis] for axis in group) for group in groups])
-
-    left = Signal(arranged(signal.labels, ours, shared, rows, summed))
-    labels = _matmul(call.graph, left, arranged(weight, theirs, shared, summed, columns)).labels
-    axes = shared + rows + columns
-    return Signal(labels.view([sides[a] for a in axes]).permute([axes.index(a) for a in result]))
+    return affine(
+        call.graph, matrix_product(call.graph, left, right), call["alpha"], shift, drift=1
+    )
 
 
 def _period(labels: Tensor, axis: int) -> int:
@@ -130,45 +102,48 @@ def _period(labels: Tensor, axis: int) -> int:
     return size
 
 
-@rule("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "convolution", "_convolution")
+@rule("conv1d", "conv2d", "conv3d", "convolution", "_convolution")
+@rule("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 def convolve(call: Call) -> Signal:
     signal, weight = call.signal, constant(call["weight"])
-    axes = weight.ndim - 2
-    if axes > 2:
-        raise Refusal("convolves in three dimensions, which has no rule yet")
+    own_axes = weight.ndim - 2
+    axes = max(own_axes, 2)
     transposed = call.get("transposed", "transpose" in call.name)
-    labels = signal.labels if axes == 2 else signal.labels.unsqueeze(-2)
-    weight = weight if axes == 2 else weight.unsqueeze(2)
+    labels = signal.labels if own_axes > 1 else signal.labels.unsqueeze(-2)
+    weight = weight if own_axes > 1 else weight.unsqueeze(2)
 
     def setting(key: str, neutral: int) -> Any:
         value = call.get(key, 0)
-        return (neutral, *per_axis(0 if isinstance(value, str) else value, axes))[-2:]
+        return (neutral, *per_axis(0 if isinstance(value, str) else value, own_axes))[-axes:]
+
+    def lengthened(labels: Tensor, amounts: list[int]) -> Tensor:
+        return F.pad(labels, [side for amount in reversed(amounts) for side in (0, amount)])
 
     stride, dilation, padding = setting("stride", 1), setting("dilation", 1), setting("padding", 0)
     reach = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
     if call["padding"] == "same":
-        labels = F.pad(labels, (0, reach[1] % 2, 0, reach[0] % 2))
-        padding = (reach[0] // 2, reach[1] // 2)
-    geometry = (stride, padding, dilation, call["groups"])
-    second = owners(labels, 3)
-    count, given = second.numel() // 2, (labels.shape[-2], labels.shape[-1])
+        labels, padding = lengthened(labels, [r % 2 for r in reach]), tuple(r // 2 for r in reach)
+    second = owners(labels, axes + 1)
+    geometry = (stride, padding, dilation, call["groups"], second.numel() // 2)
+    given = tuple(labels.shape[-axes:])
     each_axis = list(zip(given, stride, padding, reach, setting("output_padding", 0), strict=True))
     if transposed:
-        height, width = ((n - 1) * s - 2 * p + r + 1 + extra for n, s, p, r, extra in each_axis)
+        sides = tuple((n - 1) * s - 2 * p + r + 1 + extra for n, s, p, r, extra in each_axis)
         # Output padding of a stride or more makes room for inputs that are not there.
-        lacking = [extra // s for _, s, _, _, extra in each_axis]
-        labels = F.pad(labels, (0, lacking[1], 0, lacking[0]))
-        result = (labels.shape[-2], labels.shape[-1])
-        layer = Convolution(weight, (height, width), result, *geometry, count, transposed=True)
+        labels = lengthened(labels, [extra // s for _, s, _, _, extra in each_axis])
+        layer = Convolution(
+            weight, sides, tuple(labels.shape[-axes:]), *geometry, (0,) * axes, True
+        )
     else:
-        height, width = ((n + 2 * p - r - 1) // s + 1 for n, s, p, r, _ in each_axis)
-        rows, columns = (given[a] if padding[a] else _period(labels, a - 2) for a in (0, 1))
-        labels, wrap = labels[..., :rows, :columns], (given[0] - rows, given[1] - columns)
-        layer = Convolution(weight, (rows, columns), (height, width), *geometry, count, wrap)
+        sides = tuple((n + 2 * p - r - 1) // s + 1 for n, s, p, r, _ in each_axis)
+        size = tuple(given[a] if padding[a] else _period(labels, a - axes) for a in range(axes))
+        labels = labels[(..., *map(slice, size))]
+        wrap = tuple(n - period for n, period in zip(given, size, strict=True))
+        layer = Convolution(weight, size, sides, *geometry, wrap)
     node = call.graph.add(Affine(layer), call.graph.read(labels, second))
-    output = call.graph.write(node, second, (layer.channels[not transposed], height, width))
-    output = affine(call.graph, output, shift=constant(call.get("bias", 0.0)).view(-1, 1, 1))
-    return output if axes == 2 else output.moved(lambda ids: ids.squeeze(-2))
+    output = call.graph.write(node, second, (layer.channels[not transposed], *sides))
+    output = affine(call.graph, output, shift=constant(call.get("bias", 0.0)).view(-1, *[1] * axes))
+    return output if own_axes > 1 else output.moved(lambda ids: ids.squeeze(-2))
 
 
 @rule("margrave::fourier_reflect", "margrave::fourier_multiply")

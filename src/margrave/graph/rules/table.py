@@ -21,6 +21,7 @@ class Call:
     target: Callable[..., Any]
     arguments: dict[str, Any]
     dtype: torch.dtype | None
+    device: torch.device | None
 
     def __getitem__(self, key: str) -> Any:
         return self.arguments[key]

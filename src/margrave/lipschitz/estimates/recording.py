@@ -6,7 +6,7 @@ that describe themselves, so it watches one forward pass instead.
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,21 @@ _READS_VALUES = {"bool", "item", "tolist", "numpy", "float", "int", "array", "eq
 _READS_ONLY_SHAPE = {"new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
 _READS_ONLY_SHAPE |= {"empty_like", "full_like", "ones_like", "zeros_like"}
 _SECOND_IS_A_TEMPLATE = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+_PRODUCTS = {"mul", "rmul", "imul", "multiply", "div", "truediv", "itruediv", "divide"}
+_GATE_PARTS = _PRODUCTS | {"add", "radd", "iadd", "neg", "pow", "exp", "log", "log1p", "softplus"}
+_GATE_PARTS |= {
+    "sigmoid",
+    "tanh",
+    "erf",
+    "hardsigmoid",
+    "relu",
+    "relu6",
+    "hardtanh",
+    "clamp",
+    "clip",
+}
+_LONGEST_GATE = 10
+_GRID = torch.linspace(-40, 40, 8001, dtype=torch.float64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,4 +219,47 @@ class _Recorder(TorchFunctionMode):
             if isinstance(tensor, Tensor):
                 shape = tuple(tensor.shape)
                 call = Call(name, function, args, kwargs, shape, varying, place, index, in_place)
-                self.keep(tensor, call)
+                self.keep(tensor, _as_one_call(call))
+
+
+def _as_one_call(call: Call) -> Call:
+    """Return the activation that ``call`` ends, if the model has written one out in pieces."""
+    operands = call.operands
+    if call.name == "log" and [each.name for each in operands] == ["softmax"]:
+        return replace(operands[0], name="log_softmax")
+    if call.name in _PRODUCTS and len(operands) == 2 and (found := _gate_slopes(call)):
+        return replace(call, name="gated", args=found[:1], kwargs={"slopes": found[1]})
+    return call
+
+
+def _gate_slopes(product: Call) -> tuple[Call, tuple[float, float]] | None:
+    """If ``product`` is ``x * gate(x)``, return x and the slopes, measured on a grid."""
+    for x in product.operands:
+        for _ in range(_LONGEST_GATE):
+            values = _on_grid(product, x, _LONGEST_GATE)
+            if values is not None:
+                slopes = values.diff() / _GRID.diff()
+                # The slopes of a true product, such as x * x, still grow at the grid's ends.
+                settled = (slopes[[0, -1]] - slopes[[100, -101]]).abs().max() < 1e-6
+                return (x, (float(slopes.min()), float(slopes.max()))) if settled else None
+            if x.name not in _PRODUCTS or len(x.operands) != 1:
+                break
+            (x,) = x.operands
+    return None
+
+
+def _on_grid(call: Any, x: Call, depth: int) -> Tensor | None:
+    """Return ``call`` along the grid, if it is a fixed function of each entry of x."""
+    if call is x:
+        return _GRID.clone()
+    if not (depth and varies(call) and call.name in _GATE_PARTS and call.shape == x.shape):
+        return None
+    parts = [
+        each
+        for each in tree_leaves((call.args, call.kwargs))
+        if isinstance(each, Call | Stored | Tensor)
+    ]
+    if any(isinstance(each, Tensor) and (each.ndim or not each.is_cpu) for each in parts):
+        return None
+    values = {each: _on_grid(each, x, depth - 1) for each in parts if not isinstance(each, Tensor)}
+    return None if any(each is None for each in values.values()) else call.repeat(values.get)

@@ -66,7 +66,8 @@ def _without_offset(affine: Callable[[Tensor], Tensor], changes: Tensor) -> Tens
     return (outputs[:-1] - outputs[-1:]) * per_example(lengths, outputs)
 
 
-rule("avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d mean sum neg")(_repeated)
+rule("avg_pool1d avg_pool2d avg_pool3d mean sum neg")(_repeated)
+rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")(_repeated)
 rule("interpolate getitem narrow select slice chunk split split_with_sizes unbind")(_repeated)
 rule("matmul mm einsum unfold index_select repeat repeat_interleave")(_repeated)
 
@@ -101,7 +102,14 @@ def _weighted(call: Call, inputs: tuple[Node, ...]) -> Node:
     return _repeated(replace(call, kwargs=call.kwargs | {"bias": None}), inputs)
 
 
-@rule("pad addmm")
+@rule("pad")
+def _padded(call: Call, inputs: tuple[Node, ...]) -> Node:
+    """The padding's own value, which may be -inf, does not change with the input."""
+    kwargs = {key: value for key, value in call.kwargs.items() if key != "value"}
+    return _repeated(replace(call, args=call.args[:3], kwargs=kwargs), inputs)
+
+
+@rule("addmm")
 def _affine(call: Call, inputs: tuple[Node, ...]) -> Node:
     node = _repeated(call, inputs)
     return replace(node, apply=lambda w, x: _without_offset(lambda u: node.apply(w, u), x))
@@ -197,6 +205,11 @@ def _fixed_slopes(call: Call, inputs: tuple[Node, ...]) -> Node:
     return _activation(call, inputs, lambda _: _SLOPES[call.name])
 
 
+@rule("gated")
+def _gated(call: Call, inputs: tuple[Node, ...]) -> Node:
+    return _activation(call, inputs, lambda _: call.kwargs["slopes"])
+
+
 @rule("leaky_relu")
 def _leaky_relu(call: Call, inputs: tuple[Node, ...]) -> Node:
     slope = call.argument(1, "negative_slope", 0.01)
@@ -225,7 +238,7 @@ def _nonexpansive(call: Call, inputs: tuple[Node, ...]) -> Node:
     return gain((_only(inputs),), call.shape[1:])
 
 
-@rule("max_pool1d max_pool2d lp_pool1d lp_pool2d")
+@rule("max_pool1d max_pool2d max_pool3d lp_pool1d lp_pool2d lp_pool3d")
 def _pooled(call: Call, inputs: tuple[Node, ...]) -> Node:
     """An input lies in at most this many windows; the constant is the square root of that."""
     axes, is_lp = int(call.name[-2]), call.name.startswith("lp")
@@ -240,7 +253,7 @@ def _pooled(call: Call, inputs: tuple[Node, ...]) -> Node:
     return gain(inputs, call.shape[1:], math.sqrt(windows) * per_window)
 
 
-@rule("adaptive_max_pool1d adaptive_max_pool2d")
+@rule("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
 def _adaptive_max_pool(call: Call, inputs: tuple[Node, ...]) -> Node:
     sides = zip(inputs[0].shape, call.shape[1:], strict=True)
     windows = math.prod(math.ceil(new / old) + 1 for old, new in sides if old % new)
