@@ -32,7 +32,7 @@ def test_run_prints_three_accuracies_and_leaves_a_whole_folder(margrave, recipe)
         assert words in output
     folder = Path("runs/small")
     for name in ("run.json", "results.json", "environment.json"):
-        assert json.loads((folder / name).read_text())["version"] == 1
+        assert json.loads((folder / name).read_text())["version"] >= 1
     stored = json.loads((folder / "results.json").read_text())
     assert (
         0 < stored["certified_accuracy"] <= stored["attacked_accuracy"] <= stored["clean_accuracy"]

@@ -1,7 +1,7 @@
 """``margrave audit``."""
 
 from margrave.cli import options as flags
-from margrave.cli.output import enforce, resumable, show_judgement
+from margrave.cli.output import conclude, resumable
 
 
 def audit(
@@ -24,14 +24,23 @@ def audit(
     as_json: flags.Json = False,
 ) -> None:
     """Attack the model, to find a ceiling on its accuracy within the threat's radius."""
-    from margrave.cli.judging import judge_for, read_request, read_subject, with_report
-    from margrave.runs.results import summary
+    from margrave.cli.judging import judge_for, model_source, read_request, read_subject
 
     flags.check_requirement(require)
     request = read_request(sets, data=data, norm=norm, radius=radius, limit=limit, effort=effort)
     subject = read_subject(model, weights, mean, std, device)
-    with resumable(), judge_for(subject, request, out, resume=resume, overwrite=overwrite) as judge:
-        entries = judge.audit(request.audit, seed=seed or 0, resume=resume)
-        result = with_report(judge, summary(*entries))
-    show_judgement(result, as_json=as_json)
-    enforce(require, result, "attacked")
+    if seed is not None and subject.own_data is None:
+        # Nothing else tells which examples are for testing, so it means what it does in certify.
+        request = request.model_copy(update={"data": {"seed": seed} | request.data})
+    source = model_source(model, weights, mean, std)
+    with (
+        resumable(),
+        judge_for(subject, source, request, out, resume=resume, overwrite=overwrite) as judge,
+    ):
+        # The certificate follows the audit in whatever --set does not say of it.
+        proof = request.certify.model_copy(
+            update=request.audit.model_dump() | request.certify.model_dump(exclude_unset=True)
+        )
+        made = judge.audit(request.audit, proof, seed=seed or 0, resume=resume)
+        result = judge.result(made, report=True)
+    conclude(result, require, "attacked", as_json=as_json)

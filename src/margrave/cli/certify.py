@@ -1,7 +1,7 @@
 """``margrave certify``."""
 
 from margrave.cli import options as flags
-from margrave.cli.output import enforce, show_judgement
+from margrave.cli.output import conclude
 
 
 def certify(
@@ -23,13 +23,15 @@ def certify(
     as_json: flags.Json = False,
 ) -> None:
     """Prove a floor under the accuracy within the threat's radius."""
-    from margrave.cli.judging import judge_for, read_request, read_subject, with_report
-    from margrave.runs.results import summary
+    from margrave.cli.judging import judge_for, model_source, read_request, read_subject
 
     flags.check_requirement(require)
-    request = read_request(sets, data=data, norm=norm, radius=radius, limit=limit, effort=effort)
+    uses = ("data.", "threat.", "certify.")
+    request = read_request(
+        sets, uses, data=data, norm=norm, radius=radius, limit=limit, effort=effort, seed=seed
+    )
     subject = read_subject(model, weights, mean, std, device)
-    with judge_for(subject, request, out, resume=False, overwrite=overwrite) as judge:
-        result = with_report(judge, summary(judge.certify(request.certify), None))
-    show_judgement(result, as_json=as_json)
-    enforce(require, result, "certified")
+    source = model_source(model, weights, mean, std)
+    with judge_for(subject, source, request, out, resume=False, overwrite=overwrite) as judge:
+        result = judge.result(judge.certify(request.certify), report=True)
+    conclude(result, require, "certified", as_json=as_json)

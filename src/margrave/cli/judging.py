@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +11,30 @@ from pydantic import Field
 from margrave.cli.planning import overrides_of
 from margrave.core.collectives import on_main
 from margrave.core.errors import InputError
+from margrave.core.identity import unchanging_models
+from margrave.core.numbers import parse_numbers
 from margrave.core.schema import Strict, validated
-from margrave.core.threat import Norm, Threat
+from margrave.core.threat import Norm, ScaleSource, Threat
+from margrave.core.writable import check_writable
 from margrave.data.split import Data
-from margrave.recipes.reading import overridden
-from margrave.recipes.schema import CertifyTable, JudgementTable, Radius
+from margrave.recipes.boxes import with_box
+from margrave.recipes.overrides import overridden
+from margrave.recipes.schema import Box, CertifyTable, JudgementTable, Radius
 from margrave.runs.folder import RunFolder, default_folder
+from margrave.runs.judgement import ModelSource
 from margrave.runs.judging import Judge
-from margrave.runs.report import report
+from margrave.runs.rechecking import CHANGES, Present
+from margrave.runs.results import Results
 from margrave.runs.subject import Subject, open_subject
 from margrave.runs.training import run_facts
+
+TABLES = ("data.", "threat.", "certify.", "audit.")
 
 
 class ThreatChanges(Strict):
     norm: Norm | None = None
     radius: Radius | None = None
+    box: Box | None = None
 
 
 class Request(Strict):
@@ -36,62 +46,114 @@ class Request(Strict):
     audit: JudgementTable = JudgementTable()
 
 
-def read_request(sets: list[str] | None, **flags: Any) -> Request:
-    return validated(Request, overridden({}, overrides_of(sets, **flags)))
+def read_request(sets: list[str] | None, uses: tuple[str, ...] = TABLES, **flags: Any) -> Request:
+    """``uses`` holds the beginnings of the keys that the command applies; others are refused."""
+    return validated(Request, overridden({}, overrides_of(sets, uses=uses, **flags)))
+
+
+def model_source(
+    model: str, weights: Path | None, mean: str | None, std: str | None
+) -> ModelSource:
+    path = Path(model).expanduser()
+    return ModelSource(
+        name=str(path.resolve()) if path.exists() else model,
+        weights=str(weights.expanduser().resolve()) if weights else None,
+        mean=None if mean is None else parse_numbers(mean, "--mean"),
+        std=None if std is None else parse_numbers(std, "--std"),
+    )
 
 
 def read_subject(
     model: str, weights: Path | None, mean: str | None, std: str | None, device: str | None
 ) -> Subject:
-    centre, spread = _numbers(mean, "--mean"), _numbers(std, "--std")
-    return open_subject(model, weights=weights, mean=centre, std=spread, device=device)
+    source = model_source(model, weights, mean, std)
+    return open_subject(model, weights=weights, mean=source.mean, std=source.std, device=device)
 
 
-def _numbers(text: str | None, flag: str) -> list[float] | None:
-    try:
-        return None if text is None else [float(part) for part in text.replace(",", " ").split()]
-    except ValueError:
-        raise InputError(f"{flag} takes numbers with commas between them, not {text!r}.") from None
+def threat_for(
+    subject: Subject, request: Request, data: Data | tuple[int, ...]
+) -> tuple[Threat, ScaleSource | None]:
+    """Return the threat that was asked for, and where its scale comes from.
+
+    With no data at hand, give the shape of an input.
+    """
+    changes, loaded = request.threat, data if isinstance(data, Data) else None
+    threat = subject.threat(changes.norm, changes.radius, loaded)
+    source: ScaleSource | None = "training" if subject.own_threat else "judged"
+    units = request.data.get("units")
+    if units is not None and (units == "raw") != (threat.scale is None):
+        if units not in ("raw", "std"):
+            raise InputError(f"Bad value {units!r} for data.units: give raw or std.")
+        if changes.radius is None:
+            raise InputError(
+                f"Give --radius too: data.units={units} changes the units in which the radius of "
+                f"{subject.name} counts."
+            )
+        if units == "std" and loaded is None:
+            raise InputError(f"data.units=std needs deviations, and {subject.name} stores none.")
+        scale = loaded.scale if loaded and units == "std" else None
+        threat, source = replace(threat, scale=scale), "judged"
+    return with_box(threat, changes.box, data), source
 
 
 @contextmanager
 def judge_for(
-    subject: Subject, request: Request, out: Path | None, *, resume: bool, overwrite: bool
+    subject: Subject,
+    source: ModelSource,
+    request: Request,
+    out: Path | None,
+    *,
+    resume: bool,
+    overwrite: bool,
 ) -> Iterator[Judge]:
     """Yield a judge that holds its folder: ``out``, the model's own run, or a new one."""
     options = dict(request.data)
     data = subject.data(options.pop("source", None), options)
-    threat = subject.threat(request.threat.norm, request.threat.radius, data)
-    own, model = subject.folder, subject.model_for(data.input_shape)
-    if own and (out is None or out.resolve() == own.path.resolve()):
-        with own.locked():
-            yield Judge(model, data, threat, own)
-        return
-    name = Path(subject.name.replace(":", "-")).resolve().name.removesuffix(".onnx")
-    folder = RunFolder(out or default_folder(name, reuse=resume))
-    with folder.locked():
-        on_main(lambda: _claim(folder, subject, data, threat, overwrite))
-        yield Judge(model, data, threat, folder)
+    threat, scale_source = threat_for(subject, request, data)
+    model = subject.model_for(data.input_shape)
+    if subject.folder and (out is None or out.resolve() == subject.folder.path.resolve()):
+        present = Present(subject.folder, None, subject)
+    else:
+        name = Path(subject.name.replace(":", "-")).resolve().name.removesuffix(".onnx")
+        present = Present(RunFolder(out or default_folder(name, reuse=resume)), source, subject)
+    with present.folder.locked(), unchanging_models():
+        check_writable(present.folder.path / "report.html", "report")
+        present.knowing_model(model, data.input_shape)
+        if present.source:
+            on_main(lambda: _claim(present, subject, data, threat, overwrite))
+        own = present.source is None and not request.data
+        yield Judge(model, data, threat, scale_source, present, own=own)
 
 
-def _claim(
-    folder: RunFolder, subject: Subject, data: Data, threat: Threat, overwrite: bool
-) -> None:
-    """Make ``folder`` hold judgements of this model and no other."""
-    fingerprint = subject.fingerprint()
-    if folder.exists() and folder.facts().get("fingerprint") == fingerprint:
-        return
+def _claim(present: Present, subject: Subject, data: Data, threat: Threat, overwrite: bool) -> None:
+    """Make the folder hold judgements of this model and no other."""
+    folder, fingerprint = present.folder, subject.fingerprint()
     if folder.weights.exists() or any(path.exists() for path in folder.checkpoints.paths):
         raise InputError(f"{folder.path} holds another model's training. Choose another --out.")
+    try:
+        change = _change(present, fingerprint) if folder.exists() else "weights"
+    except InputError:  # Damaged results.
+        if not overwrite:
+            raise
+        change = "weights"
+    if change is None:
+        return
     if folder.holds_work() and not overwrite:
         raise InputError(
-            f"{folder.path} holds results of another model. Choose another --out, or --overwrite."
+            f"{folder.path} holds results of another model: {CHANGES[change]}. "
+            "Choose another --out, or --overwrite."
         )
     folder.start(
         None, run_facts(data, threat) | {"judged": subject.name, "fingerprint": fingerprint}
     )
 
 
-def with_report(judge: Judge, result: dict[str, Any]) -> dict[str, Any]:
-    folder = judge.folder.path
-    return result | {"folder": str(folder), "report": str(report(folder, folder / "report.html"))}
+def _change(present: Present, fingerprint: str) -> str | None:
+    """Say how the model differs from the folder's. Version 1 knew only its weights."""
+    known = [each for each in Results.read(present.folder).judgements if each.weights]
+    if not known:
+        return None if present.folder.facts().get("fingerprint") == fingerprint else "weights"
+    try:
+        return present.model_change(known[-1].case, known[-1].weights or "")
+    except InputError:  # It cannot even take the inputs that the folder's model took.
+        return "graph"

@@ -7,9 +7,17 @@ from typing import Any
 
 import typer
 
+from margrave.core.figures import ROUNDINGS, interval, percent, shortfall
+from margrave.core.text import printable
+
 BAD_INPUT = 2
 REQUIREMENT_MISSED = 3
 BROKEN_CERTIFICATE = 4
+
+UNPROVED_REQUIREMENT = (
+    "Nothing is proved for this model, so --require tests the attacked accuracy, which is only "
+    "a ceiling. To require a proof, use margrave certify --require."
+)
 
 
 def show(result: Mapping[str, Any], lines: list[str], *, as_json: bool) -> None:
@@ -17,43 +25,77 @@ def show(result: Mapping[str, Any], lines: list[str], *, as_json: bool) -> None:
     from margrave.core.files import to_json
 
     if is_main():
-        print(to_json(result) if as_json else "\n".join(lines))
+        print(to_json(result) if as_json else printable("\n".join(lines), lines=True))
 
 
-def show_judgement(result: Mapping[str, Any], *, as_json: bool) -> None:
+def show_warnings(result: Mapping[str, Any]) -> None:
     from margrave.core.progress import note
 
     for warning in result["warnings"]:
         note(f"Warning: {warning}")
-    lines = [
-        f"Threat              {result['norm']} radius {result['radius']:.4g}, in {result['units']}",
-        f"Clean accuracy      {result['clean_accuracy']:.2%} of {result['examples']:,} examples",
-    ]
-    if result["certified_accuracy"] is None:
-        lines.append("Certified accuracy  none: this model cannot be bounded")
-    else:
-        lines.append(
-            f"Certified accuracy  {result['certified_accuracy']:.2%}, a proved floor "
-            f"({result['global_certified_accuracy']:.2%} by the global bound alone)"
-        )
-    if result["attacked_accuracy"] is not None:
-        low, high = result["intervals"]["attacked_accuracy"]
-        lines.append(
-            f"Attacked accuracy   {result['attacked_accuracy']:.2%} of "
-            f"{result['audited_examples']:,}, a ceiling ({result['audit_effort']} audit; "
-            f"95% interval {low:.1%} to {high:.1%})"
-        )
-    show(result, [*lines, f"Report              {result['report']}"], as_json=as_json)
 
 
-def enforce(require: float | None, result: Mapping[str, Any], kind: str) -> None:
-    """Exit with its own code if the ``kind`` of accuracy is below what the user requires."""
+def conclude(
+    result: Mapping[str, Any], require: float | None, kind: str | None, *, as_json: bool
+) -> None:
+    """Show a judgement, and exit with its own code if the ``kind`` of accuracy is too low.
+
+    With no ``kind`` that is the certified accuracy or, where there is none, the attacked one.
+    """
     from margrave.core.progress import note
 
+    warnings = list(result["warnings"])
+    if kind is None and result["certified_accuracy"] is None:
+        kind = "attacked"
+        warnings += [] if require is None else [UNPROVED_REQUIREMENT]
+    kind = kind or "certified"
     reached = result[f"{kind}_accuracy"]
-    if require is not None and reached < require:
-        note(f"The {kind} accuracy, {reached:.2%}, is below the required {require:.2%}.")
+    met = require is None or reached >= require
+    gate = {"accuracy": kind, "required": require, "met": met}
+    result = {**result, "warnings": warnings, "requirement": None if require is None else gate}
+    show_warnings(result)
+    show(result, _lines(result), as_json=as_json)
+    if require is not None and not met:
+        less, more = shortfall(reached, require, ROUNDINGS[kind])
+        note(f"The {kind} accuracy, {less}, is below the required {more}.")
         raise typer.Exit(REQUIREMENT_MISSED)
+
+
+def _lines(result: Mapping[str, Any]) -> list[str]:
+    from margrave.core.threat import box_name
+
+    threat = f"{result['norm']} radius {result['radius']:.4g}, in {result['units']}"
+    rows = {
+        "Data": printable(str(result["data"])),
+        "Threat": f"{threat}; {box_name(result['box'])}",
+        "Clean accuracy": f"{_share(result, 'clean')} of {result['examples']:,} examples",
+        "Certified accuracy": "none: this model cannot be bounded",
+    }
+    if result["certified_accuracy"] is not None:
+        rows["Certified accuracy"] = (
+            f"{_share(result, 'certified')}, a proved floor "
+            f"({_share(result, 'global_certified')} by the global bound alone)"
+        )
+    if result["attacked_accuracy"] is not None:
+        rows["Attacked accuracy"] = (
+            f"{_share(result, 'attacked')} of {result['audited_examples']:,}, a ceiling "
+            f"({result['audit_effort']} audit; "
+            f"95% interval {interval(result['intervals']['attacked_accuracy'])})"
+        )
+    if best := result.get("most_thorough"):
+        counts = {"certified": best["examples"], "attacked": best.get("audited_examples")}
+        figures = ", ".join(
+            f"{kind} {_share(best, kind)} of {count:,}"
+            for kind, count in counts.items()
+            if best[f"{kind}_accuracy"] is not None
+        )
+        rows["More thorough"] = f"{figures}, stored earlier; the report leads with that"
+    rows["Report"] = printable(result["report"])
+    return [f"{name:<20}{text}" for name, text in rows.items()]
+
+
+def _share(result: Mapping[str, Any], kind: str) -> str:
+    return percent(result[f"{kind}_accuracy"], ROUNDINGS[kind])
 
 
 @contextmanager

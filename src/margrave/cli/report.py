@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from margrave.cli import options as flags
-from margrave.cli.output import show
+from margrave.cli.output import show, show_warnings
 
 
 def report(
@@ -17,7 +17,9 @@ def report(
     as_json: flags.Json = False,
 ) -> None:
     """Write one offline HTML page on one run, or on several side by side."""
-    from margrave.runs.report import report as write_report
+    from margrave.runs.report import write_page
 
-    path = write_report(runs, out or (runs[0] if len(runs) == 1 else Path()) / "report.html")
-    show({"report": str(path)}, [f"Report  {path}"], as_json=as_json)
+    path = out or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    result = {"report": str(path), "warnings": write_page(runs, path)}
+    show_warnings(result)
+    show(result, [f"Report  {path}"], as_json=as_json)

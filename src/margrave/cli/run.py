@@ -1,7 +1,7 @@
 """``margrave run``."""
 
 from margrave.cli import options as flags
-from margrave.cli.output import enforce, resumable, show_judgement
+from margrave.cli.output import conclude, resumable
 
 
 def run(
@@ -27,7 +27,6 @@ def run(
     from margrave.cli.planning import overrides_of, plan_training
     from margrave.core.devices import choose_device
     from margrave.runs.folder import default_folder
-    from margrave.runs.report import report
     from margrave.runs.whole import train_and_judge
 
     flags.check_requirement(require)
@@ -38,7 +37,7 @@ def run(
     name, checked, loaded = plan_training(recipe, overrides)
     out = out or default_folder(name, reuse=resume or overwrite)
     with resumable():
-        result = train_and_judge(checked, loaded, out, device, resume=resume, overwrite=overwrite)
-    result |= {"folder": str(out), "report": str(report(out, out / "report.html"))}
-    show_judgement(result, as_json=as_json)
-    enforce(require, result, "attacked" if result["certified_accuracy"] is None else "certified")
+        result = train_and_judge(
+            checked, loaded, out, device, resume=resume, overwrite=overwrite, report=True
+        )
+    conclude(result, require, None, as_json=as_json)

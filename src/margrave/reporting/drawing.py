@@ -17,6 +17,8 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
+from margrave.core import figures
+
 CLEAN, ATTACKED, CERTIFIED = "#5b6575", "#c8501e", "#16795c"
 PALETTE = ("#2563b0", "#c8501e", "#16795c", "#8a4fb0", "#b08500", "#1291a8", "#c2407e", "#5b6575")
 
@@ -84,12 +86,19 @@ def log_scale(axes: Any, which: str = "y") -> None:
     axis.set_minor_formatter("")
 
 
-def percent(value: float | str | None) -> str:
-    return "–" if value is None else f"{float(value):.1%}"
+def percent(value: float | str | None, kind: str = "clean", decimals: int = 1) -> str:
+    """Write a share, rounded as its ``kind`` of accuracy must be."""
+    if value is None or not math.isfinite(float(value)):
+        return "–"
+    return figures.percent(float(value), figures.ROUNDINGS[kind], decimals)
 
 
-def number(value: float | str | None, digits: int = 4) -> str:
-    return "–" if value is None else f"{float(value):.{digits}g}".replace("inf", "∞")
+def number(
+    value: float | str | None, digits: int = 4, rounding: figures.Rounding = "nearest"
+) -> str:
+    if value is None:
+        return "–"
+    return figures.significant(float(value), rounding, digits).replace("inf", "∞")
 
 
 @cache
@@ -101,7 +110,9 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=percent, number=number, thousands="{:,}".format)
+    environment.filters.update(
+        percent=percent, number=number, interval=figures.interval, thousands="{:,}".format
+    )
     return environment
 
 

@@ -1,10 +1,12 @@
 """One model at one threat, as the report reads it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from margrave.auditing.intervals import confidence_interval
+from margrave.core.threat import box_name, unit_name
 
 Record = dict[str, Any]
 
@@ -22,7 +24,12 @@ class Accuracy(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """Whatever is known of a model: any of the parts may be missing or empty."""
+    """Whatever is known of a model: any of the parts may be missing or empty.
+
+    The certificate and the audit are of one model, test set and threat. Of a run folder,
+    ``summary`` holds their figures as results.json would, ``judgements`` the entries of all that
+    were stored for the same subject, and ``caveats`` what is to be said of figures not current.
+    """
 
     name: str
     recipe: str | None = None
@@ -30,6 +37,10 @@ class Entry:
     certificate: Record | None = None
     audit: Record | None = None
     analyses: dict[str, Record] = field(default_factory=dict)
+    summary: Record = field(default_factory=dict)
+    judgements: Sequence[Record] = ()
+    caveats: Sequence[str] = ()
+    classes: Sequence[str] = ()
 
     @property
     def judged(self) -> Record | None:
@@ -37,43 +48,68 @@ class Entry:
         return self.audit or self.certificate
 
     @property
+    def data(self) -> str | None:
+        return self.summary.get("data")
+
+    @property
+    def is_unchecked(self) -> bool:
+        return self.summary.get("status") == "not rechecked"
+
+    @property
     def threat(self) -> str | None:
         if not self.judged:
             return None
         threat = self.judged["threat"]
-        scaled = "" if threat["scale"] is None else " in scaled units"
-        return f"{'l2' if threat['norm'] == 'l2' else 'l∞'} radius {threat['radius']:.4g}{scaled}"
+        units = self.summary.get("units") or unit_name(threat["scale"], None)
+        norm = threat["norm"].replace("inf", "∞")
+        return f"{norm} radius {threat['radius']:.4g}, in {units}"
+
+    @property
+    def box(self) -> str | None:
+        return box_name(self.judged["threat"]["box"]) if self.judged else None
 
     @property
     def warnings(self) -> list[str]:
-        records = (record for record in (self.audit, self.certificate) if record)
-        return list(dict.fromkeys(text for record in records for text in record["warnings"]))
+        records = (record for record in (self.summary, self.audit, self.certificate) if record)
+        found = (text for record in records for text in record["warnings"])
+        return list(dict.fromkeys([*self.caveats, *found]))
 
     def accuracy(self, kind: str) -> Accuracy | None:
-        """Return an accuracy from the record that measured it on most examples."""
+        """Return an accuracy from the certificate if it has it, as results.json does."""
         key = f"{kind}_accuracy"
-        found = [
-            Accuracy(record[key], record["examples"])
-            for record in (self.audit, self.certificate)
-            if record and record.get(key) is not None
-        ]
-        return max(found, key=lambda accuracy: accuracy.examples, default=None)
+        for record in (self.certificate, self.audit):
+            if record and record.get(key) is not None:
+                return Accuracy(record[key], record["examples"])
+        return None
 
     def class_name(self, label: int) -> str:
-        names = (self.audit or {}).get("classes") or ()
+        audit, certificate = self.audit or {}, self.certificate or {}
+        names = audit.get("classes") or certificate.get("class_names") or self.classes
         return str(names[label] if label < len(names) else label)
 
     def outcomes(self) -> list[str]:
         """Call each example certified, open, broken, or wrong from the start."""
         if self.audit:
-            pairs = zip(self.audit["correct"], self.audit["verdicts"], strict=True)
-            return [verdict if correct else "wrong" for correct, verdict in pairs]
+            return self._audited_outcomes(self.audit)
         record = self.certificate or {"labels": [], "predictions": [], "certified": []}
         rows = zip(record["labels"], record["predictions"], record["certified"], strict=True)
         return [
             "certified" if proved else "open" if label == prediction else "wrong"
             for label, prediction, proved in rows
         ]
+
+    def _audited_outcomes(self, audit: Record) -> list[str]:
+        """The certificate that is shown says who is certified; it may not be the audit's own."""
+        proved = {}
+        if self.certificate:
+            positions = _positions(self.certificate)
+            proved = dict(zip(positions, self.certificate["certified"], strict=True))
+        outcomes = []
+        rows = zip(_positions(audit), audit["correct"], audit["verdicts"], strict=True)
+        for position, correct, verdict in rows:
+            holds = "certified" if proved.get(position, verdict == "certified") else "open"
+            outcomes.append("wrong" if not correct else "broken" if verdict == "broken" else holds)
+        return outcomes
 
     def totals(self) -> Counter[str]:
         return Counter(self.outcomes())
@@ -96,3 +132,8 @@ class Entry:
         """Count the examples that each kind of proof certified."""
         names = (self.certificate or {}).get("method", ())
         return Counter(name for name in names if name != "none").most_common()
+
+
+def _positions(record: Record) -> Sequence[int]:
+    """Return where in the test set a record's examples lie."""
+    return record.get("positions") or range(record["examples"])

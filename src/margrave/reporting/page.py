@@ -18,6 +18,14 @@ from margrave.reporting.entry import MOST_CLASSES, Entry, Record
 
 # Each is a module of this package that offers ``section(analysis, history) -> str``.
 ANALYSES = ("low_rank", "attention")
+_SIGNS_OF_DAMAGE = (
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    ArithmeticError,
+    UndefinedError,
+)
 
 
 def write_report(entries: Sequence[Entry], path: str | PathLike[str]) -> None:
@@ -53,7 +61,7 @@ def _section(entry: Entry, number: int) -> Markup:
                 if key in ANALYSES
             ],
         )
-    except (KeyError, IndexError, TypeError, ValueError, UndefinedError) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise InputError(f"The results of {entry.name} are damaged: {error!r}.") from error
 
 

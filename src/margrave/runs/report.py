@@ -1,17 +1,22 @@
 """Gather what a report shows from results in memory or from run folders."""
 
 import os
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from margrave.auditing.record import Audit
 from margrave.certificates.record import Certificate
 from margrave.core.collectives import on_main
-from margrave.core.errors import InputError
-from margrave.core.files import read_json
+from margrave.core.errors import InputError, MargraveError, MargraveWarning
+from margrave.core.writable import check_writable
 from margrave.reporting.entry import Entry
 from margrave.reporting.page import write_report
-from margrave.runs.folder import VERSION, RunFolder
+from margrave.runs.analyses import read_analyses
+from margrave.runs.folder import RunFolder
+from margrave.runs.judgement import Case, summary
+from margrave.runs.rechecking import Present
 from margrave.runs.results import Results
 from margrave.runs.training import Run
 
@@ -19,18 +24,34 @@ Reported = Audit | Certificate | Run | str | os.PathLike[str]
 
 
 def report(results: Reported | Sequence[Reported], path: str | os.PathLike[str]) -> Path:
-    """Write one offline HTML page on an audit, a certificate, a run folder, or a list of them."""
+    """Write one offline HTML page on an audit, a certificate, a run folder, or a list of them.
+
+    A folder's figures are first checked against its weights and data as they are now.
+    """
+    write_page(results, Path(path))
+    return Path(path)
+
+
+def write_page(results: Reported | Sequence[Reported], path: Path) -> list[str]:
+    """Do the work of ``report``. Return what it has to say of figures that are not current."""
     listed = results if isinstance(results, list | tuple) else [results]
     if not listed:
         raise InputError("There is nothing to report on.")
 
-    def write() -> None:
+    def write() -> list[str]:
+        check_writable(path, "report")
         numbers = [f" {n}" if len(listed) > 1 else "" for n in range(1, len(listed) + 1)]
         entries = [e for each, n in zip(listed, numbers, strict=True) for e in _entries(each, n)]
-        write_report(entries, Path(path))
+        write_report(entries, path)
+        return [line for entry in entries for line in entry.caveats]
 
-    on_main(write)
-    return Path(path)
+    return on_main(write)
+
+
+def report_on_folder(results: Results, path: Path) -> None:
+    """Write the page on results that have just been rechecked."""
+    check_writable(path, "report")
+    write_report(_folder_entries(results), path)
 
 
 def _entries(result: object, number: str) -> list[Entry]:
@@ -44,26 +65,64 @@ def _entries(result: object, number: str) -> list[Entry]:
             return [Entry(f"Training{number}", None, result.history, None, None, {})]
         result = result.folder
     if isinstance(result, str | os.PathLike):
-        return _folder_entries(RunFolder(Path(result)))
+        return _folder_entries(_rechecked(RunFolder(Path(result))))
     raise InputError(
         f"Cannot report on a {type(result).__name__}: give an audit, certificate or run."
     )
 
 
-def _folder_entries(folder: RunFolder) -> list[Entry]:
-    """Return one entry for each threat and data set. The first also tells of the training."""
+def _rechecked(folder: RunFolder) -> Results:
+    """Recheck a folder's results, and keep its own index and page true."""
     folder.facts()
-    results, stored = Results(folder), folder.path / "analyses.json"
-    analyses = read_json(stored, version=VERSION)["analyses"] if stored.exists() else {}
+    stored = Results.read(folder)
+    present = Present(
+        folder, stored.judgements[-1].case.model_source if stored.judgements else None
+    )
+    results = present.rechecked(stored)
+    if results != stored:
+        try:
+            with folder.locked():
+                # Another command may have added to them before the lock was ours.
+                results = present.rechecked(Results.read(folder))
+                results.write()
+                if (page := folder.path / "report.html").exists():
+                    report_on_folder(results, page)
+        except MargraveError as error:
+            message = f"The files in {folder.path} still show earlier figures as current. {error}"
+            warnings.warn(message, MargraveWarning, stacklevel=2)
+    return results
+
+
+def _folder_entries(results: Results) -> list[Entry]:
+    """Return an entry for each case that is shown. The first also tells of the training."""
+    folder, lead = results.folder, results.leading_case()
     name = folder.path.resolve().name
-    entries: list[Entry] = []
-    for best in list(results.best().values()) or [{}]:
-        records = {kind: results.record(entry) for kind, entry in best.items()}
-        judged = records.get("certificate"), records.get("audit")
-        if entries:
-            case = next(iter(best.values()))
-            title = f"{name}, {case['norm']} {case['radius']:.4g}"
-            entries.append(Entry(title, None, [], *judged, {}))
-        else:
-            entries.append(Entry(name, folder.recipe_text(), folder.history(), *judged, analyses))
+    first = _case_entry(results, lead, name) if lead else Entry(name)
+    caveats = [*first.caveats, *results.left_out()]
+    entries = [
+        replace(first, recipe=folder.recipe_text(), history=folder.history(), caveats=caveats)
+    ]
+    others = [case for case in results.cases() if case != lead and case.status != "outdated"]
+    for case in sorted(others, key=lambda case: case.status != "current"):
+        title = f"{name} on {Path(case.data or 'other data').name}, {case.norm} {case.radius:.4g}"
+        entries.append(_case_entry(results, case, title))
     return entries
+
+
+def _case_entry(results: Results, case: Case, title: str) -> Entry:
+    best, facts = results.most_thorough(case), results.folder.facts()
+    records = {kind: results.record(judgement) for kind, judgement in best.items()}
+    analysed, analyses = read_analyses(results.folder)
+    is_version_1 = case.test_identity is None
+    has_analyses = analysed == case.case or (analysed is None and is_version_1 and case.own_data)
+    return Entry(
+        title,
+        certificate=records.get("certificate"),
+        audit=records.get("audit"),
+        analyses=analyses if has_analyses else {},
+        summary=summary(best),
+        judgements=[each.entry() for each in results.of_case(case)],
+        caveats=results.caveats(case),
+        # A certificate of version 1 holds no names, but the run knows them.
+        classes=facts["classes"] if is_version_1 and (case.own_data or facts["model"]) else (),
+    )

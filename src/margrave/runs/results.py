@@ -1,81 +1,158 @@
 """The certificates and audits of a run folder, and their index, results.json.
 
-Each threat, data set, effort and example count has files of its own, so a quick look at a
-model never replaces a thorough one.
+Each case, effort and number of examples has files of its own, so a quick look at a model never
+replaces a thorough one. This file makes the one choice of figures that every output follows.
 """
 
-import hashlib
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
+from pydantic import ValidationError
+
+from margrave.auditing import record as audits
+from margrave.certificates import record as certificates
 from margrave.core.errors import InputError
 from margrave.core.files import read_json, write_json
-from margrave.core.threat import Effort, Threat
-from margrave.runs.folder import VERSION, RunFolder
+from margrave.core.threat import Threat
+from margrave.runs.folder import RunFolder
+from margrave.runs.judgement import Case, Judgement, Kind, summary, threat_identity
 
-ACCURACIES = ("clean", "certified", "global_certified", "attacked")
+VERSION = 2
 
 
 @dataclass(frozen=True)
 class Results:
+    """``judgements`` are in the order in which they were stored."""
+
     folder: RunFolder
+    judgements: tuple[Judgement, ...]
 
-    def path(self, entry: Mapping[str, Any]) -> Path:
-        variant = f"level{entry['level']}" if "level" in entry else f"seed{entry['seed']}"
-        name = f"{entry['kind']}-{entry['effort']}-{entry['examples']}-{variant}.json"
-        return self.folder.path / "judgements" / Path(entry["case"]).name / Path(name).name
-
-    def index(self) -> list[dict[str, Any]]:
-        path = self.folder.path / "results.json"
-        entries = read_json(path, version=VERSION).get("judgements") if path.exists() else []
-        if not isinstance(entries, list):
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Results":
+        path = folder.path / "results.json"
+        if not path.exists():
+            return cls(folder, ())
+        stored = read_json(path, version=VERSION)
+        if not isinstance(entries := stored.get("judgements"), list):
             raise InputError(f"{path} is damaged: it has no list of judgements.")
-        return entries
+        try:
+            judgements = [Judgement.from_entry(entry) for entry in entries]
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = ".".join(map(str, problem["loc"])) or "form"
+            raise InputError(
+                f"{path} is damaged: the {key} of a judgement is wrong ({problem['msg']})."
+            ) from None
+        if stored["version"] == 1:
+            judgements = _with_own_case(judgements, stored)
+        return cls(folder, tuple(judgements))
 
-    def best(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """Return, by case and kind, the entry with the most examples, then the most effort."""
+    def write(self) -> None:
+        """Write the index, after the most thorough figures of the leading case."""
+        lead = self.leading_case()
+        headline = summary(self.most_thorough(lead) if lead else {})
+        headline["warnings"] = [*self.caveats(lead), *headline["warnings"]]
+        headline["left_out"] = self.left_out()
+        entries = [each.entry() for each in self.judgements]
+        stored = {"version": VERSION, **headline, "judgements": entries}
+        write_json(self.folder.path / "results.json", stored, indent=2)
 
-        def thoroughness(entry: dict[str, Any]) -> tuple[int, int]:
-            return entry["examples"], get_args(Effort).index(entry["effort"])
+    def adding(self, new: Sequence[Judgement]) -> "Results":
+        paths = {self.path(each) for each in new}
+        kept = [each for each in self.judgements if self.path(each) not in paths]
+        return replace(self, judgements=(*kept, *new))
 
-        cases: dict[str, dict[str, dict[str, Any]]] = {each["case"]: {} for each in self.index()}
-        for entry in sorted(self.index(), key=thoroughness):
-            cases[entry["case"]][entry["kind"]] = entry
-        return cases
+    def path(self, judgement: Judgement) -> Path:
+        return case_folder(self.folder, judgement.case) / f"{judgement.name}.json"
 
-    def record(self, entry: Mapping[str, Any]) -> dict[str, Any]:
-        return read_json(self.path(entry), version=VERSION)
+    def record(self, judgement: Judgement) -> dict[str, Any]:
+        """Return a judgement example by example, after checking that the index describes it."""
+        path = self.path(judgement)
+        newest = audits.VERSION if judgement.kind == "audit" else certificates.VERSION
+        record = read_json(path, version=newest)
+        figures = judgement.figures.model_dump(exclude_none=True)
+        expected = {key: value for key, value in figures.items() if key.endswith("_accuracy")}
+        expected |= {"examples": judgement.settings.examples, **judgement.identities()}
+        for key, value in expected.items():
+            if record.get(key) != value:
+                raise InputError(
+                    f"{path} or results.json is damaged: they disagree on {key}, "
+                    f"{record.get(key)!r} against {value!r}."
+                )
+        return record
 
-    def store(self, entry: dict[str, Any], record: Mapping[str, Any]) -> None:
-        """Keep ``record``. results.json begins with the best figures of the run's own case."""
-        write_json(self.path(entry), record)
-        others = [old for old in self.index() if self.path(old) != self.path(entry)]
-        path = self.folder.path / "results.json"
-        write_json(path, {"version": VERSION, "judgements": [*others, entry]})
+    def cases(self) -> list[Case]:
+        return list({each.case.case: each.case for each in self.judgements}.values())
+
+    def of_case(self, case: Case) -> list[Judgement]:
+        return [each for each in self.judgements if each.case.case == case.case]
+
+    def most_thorough(self, case: Case) -> dict[Kind, Judgement]:
+        """Return, of each kind, the one with most examples, then most effort, then the latest."""
+        ordered = sorted(self.of_case(case), key=lambda each: each.settings.thoroughness)
+        return {each.kind: each for each in ordered}
+
+    def leading_case(self) -> Case | None:
+        """Return the case that the folder's name stands for, a current one if there is one.
+
+        For a run that is its own data under its own threat. A folder that holds only judgements
+        has no data of its own, and leads with the case that is most like its first.
+        """
         facts = self.folder.facts()
-        own = self.best().get(case_name(Threat.from_record(facts["threat"]), facts["data"]), {})
-        headline = summary(own.get("certificate"), own.get("audit"))
-        write_json(path, {"version": VERSION, **headline, "judgements": self.index()}, indent=2)
+        threat, cases = _own_threat(self.folder, facts), self.cases()
+        if "judged" in facts:
+            first = threat.norm, threat.radius
+            cases.sort(key=lambda c: ((c.norm, c.radius) != first, not c.own_data))
+        else:
+            own = (threat_identity(threat), None)
+            cases = [c for c in cases[::-1] if c.own_data and self.of_case(c)[0].threat in own]
+        shown = [case for case in cases if case.status != "outdated"]
+        return min(shown, key=lambda case: case.status != "current", default=None)
+
+    @staticmethod
+    def caveats(case: Case | None) -> list[str]:
+        if case is None or case.status == "current":
+            return []
+        return [f"The figures on {_named(case)} are not rechecked: {case.reason}."]
+
+    def left_out(self) -> list[str]:
+        """Say which stored figures no output shows, and why."""
+        lines = [
+            f"Earlier figures on {_named(case)} are left out as outdated: {case.reason}."
+            for case in self.cases()
+            if case.status == "outdated"
+        ]
+        return list(dict.fromkeys(lines))
 
 
-def case_name(threat: Threat, data: Mapping[str, Any]) -> str:
-    """Name a threat on a data set: readable, with a hash of all that the words leave out."""
-    whole = json.dumps([threat.record(), data], sort_keys=True)
-    return f"{threat.norm}-{threat.radius:.4g}-{hashlib.sha256(whole.encode()).hexdigest()[:8]}"
+def case_folder(folder: RunFolder, case: Case) -> Path:
+    return folder.path / "judgements" / Path(case.case).name
 
 
-def summary(
-    certificate: Mapping[str, Any] | None, audit: Mapping[str, Any] | None
-) -> dict[str, Any]:
-    """Merge two index entries. The attacked accuracy keeps its own example count and effort."""
-    merged: dict[str, Any] = {f"{name}_accuracy": None for name in ACCURACIES}
-    merged |= {**(audit or {}), **(certificate or {})}
-    if audit:
-        merged |= {"audited_examples": audit["examples"], "audit_effort": audit["effort"]}
-    given = [entry for entry in (audit, certificate) if entry]
-    merged["warnings"] = list(dict.fromkeys(line for each in given for line in each["warnings"]))
-    merged["intervals"] = {name: ends for each in given for name, ends in each["intervals"].items()}
-    return {key: value for key, value in merged.items() if key not in ("kind", "case")}
+def _named(case: Case) -> str:
+    return f"{case.data} at {case.norm} radius {case.radius:.4g}"
+
+
+def _own_threat(folder: RunFolder, facts: Mapping[str, Any]) -> Threat:
+    try:
+        return Threat.from_record(facts["threat"])
+    except (KeyError, TypeError, InputError) as error:
+        raise InputError(f"{folder.path / 'run.json'} is damaged: bad threat, {error}") from None
+
+
+def _with_own_case(judgements: list[Judgement], headline: Mapping[str, Any]) -> list[Judgement]:
+    """Version 1 did not mark the run's own case, but began the file with its figures."""
+
+    def heads_the_file(judgement: Judgement) -> bool:
+        keys = ("data", "norm", "radius", "units", "effort", "examples", "clean_accuracy")
+        entry = judgement.entry()
+        main = "certified_accuracy" if judgement.kind == "certificate" else "attacked_accuracy"
+        return all(entry.get(key) == headline.get(key) for key in (*keys, main))
+
+    own = next((each.case.case for each in judgements if heads_the_file(each)), None)
+    return [
+        replace(each, case=each.case.model_copy(update={"own_data": each.case.case == own}))
+        for each in judgements
+    ]

@@ -1,0 +1,168 @@
+"""A stored claim with its subject: these weights, these examples, this threat."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from margrave.core.contents import digest
+from margrave.core.figures import ROUNDINGS
+from margrave.core.threat import Effort, Norm, Threat
+
+Kind = Literal["certificate", "audit"]
+Status = Literal["current", "not rechecked", "outdated"]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+FROM_VERSION_1 = "an earlier margrave stored them without the identity of the model and examples"
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class ModelSource(_Part):
+    """The arguments with which a model that is not the folder's own run was opened."""
+
+    name: str
+    weights: str | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+
+
+class Case(_Part):
+    """What all judgements of one model on one test set under one threat share.
+
+    ``case`` names their folder. The sources say only where to look when they are rechecked.
+    ``test_identity`` covers the whole test set, of which a judgement may take a sample, and
+    ``scale_identity`` the data's deviations if the threat took its scale from them.
+    """
+
+    case: str
+    data: str | None
+    norm: Norm
+    radius: float
+    units: str
+    box: tuple[Any, Any] | None = None
+    input_shape: tuple[PositiveInt, ...] = ()
+    data_options: dict[str, Any] = Field(default_factory=dict)
+    own_data: bool = False
+    test_identity: str | None = None
+    scale_identity: str | None = None
+    model_source: ModelSource | None = None
+    model_files: str | None = None
+    status: Status = "not rechecked"
+    reason: str | None = FROM_VERSION_1
+
+
+class Settings(_Part):
+    """How a judgement was made. Judgements that differ in any of these are all kept."""
+
+    effort: Effort
+    examples: PositiveInt
+    level: Literal[1, 2] | None = None
+    seed: NonNegativeInt | None = None
+
+    @property
+    def thoroughness(self) -> tuple[int, int]:
+        return self.examples, get_args(Effort).index(self.effort)
+
+
+class Figures(_Part):
+    clean_accuracy: Share
+    certified_accuracy: Share | None = None
+    global_certified_accuracy: Share | None = None
+    attacked_accuracy: Share | None = None
+    intervals: dict[str, tuple[Share, Share]]
+    bound: float | None = None
+    hash: str | None = None
+    forward_passes: int | None = None
+    backward_passes: int | None = None
+    warnings: list[str]
+
+
+class _Subject(_Part):
+    kind: Kind
+    model_identity: str | None = None
+    examples_identity: str | None = None
+    threat_identity: str | None = None
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """One certificate or audit. Version 1 stored no identities, and they are then None."""
+
+    kind: Kind
+    weights: str | None
+    examples: str | None
+    threat: str | None
+    settings: Settings
+    figures: Figures
+    case: Case
+
+    @property
+    def name(self) -> str:
+        """Its file's name in the folder of its case."""
+        each = self.settings
+        variant = f"level{each.level}" if self.kind == "certificate" else f"seed{each.seed}"
+        return f"{self.kind}-{each.effort}-{each.examples}-{variant}"
+
+    def identities(self) -> dict[str, str | None]:
+        return {
+            "model_identity": self.weights,
+            "examples_identity": self.examples,
+            "threat_identity": self.threat,
+        }
+
+    def entry(self) -> dict[str, Any]:
+        """Return its flat entry in results.json."""
+        return {
+            "kind": self.kind,
+            **self.settings.model_dump(exclude_none=True),
+            **self.figures.model_dump(exclude_none=True),
+            **self.case.model_dump(exclude={"box"} if self.weights is None else None),
+            **self.identities(),
+        }
+
+    @classmethod
+    def from_entry(cls, entry: Any) -> "Judgement":
+        """Read an entry of either version, or raise pydantic's ValidationError."""
+        subject = _Subject.model_validate(entry)
+        return cls(
+            subject.kind,
+            subject.model_identity,
+            subject.examples_identity,
+            subject.threat_identity,
+            Settings.model_validate(entry),
+            Figures.model_validate(entry),
+            Case.model_validate(entry),
+        )
+
+
+def threat_identity(threat: Threat) -> str:
+    return digest(threat.record().items())
+
+
+def summary(judgements: Mapping[Kind, Judgement]) -> dict[str, Any]:
+    """Merge a certificate and an audit of one case into the figures that every output shows.
+
+    The attacked accuracy keeps its own number of examples, effort and identity of examples.
+    """
+    if len({each.case.case for each in judgements.values()}) > 1:
+        raise ValueError("A certificate and an audit of different subjects make no claim together.")
+    audit = judgements.get("audit")
+    given = [each for each in (audit, judgements.get("certificate")) if each]
+    merged: dict[str, Any] = {f"{name}_accuracy": None for name in ROUNDINGS}
+    merged |= dict.fromkeys(("data", "norm", "radius", "units", "effort", "examples", "status"))
+    for each in given:
+        merged |= each.entry()
+    if audit:
+        merged |= {
+            "audited_examples": audit.settings.examples,
+            "audit_effort": audit.settings.effort,
+            "audited_examples_identity": audit.examples,
+        }
+    merged["warnings"] = list(dict.fromkeys(w for each in given for w in each.figures.warnings))
+    merged["intervals"] = {k: ends for each in given for k, ends in each.figures.intervals.items()}
+    for_rechecking = ("input_shape", "own_data", "scale_identity", "model_source", "model_files")
+    return {key: merged[key] for key in merged if key not in ("kind", "case", *for_rechecking)}
