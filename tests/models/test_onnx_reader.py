@@ -1,49 +1,15 @@
 import io
 import random
-import warnings
 
 import numpy as np
 import pytest
 import torch
+from onnx_files import IMAGE, chain, from_torch, in_runtime, onnx, weights
 from torch import nn
 
 import margrave as mg
 from margrave.core.errors import InputError
 from margrave.models.foreign.loading import load_foreign
-
-onnx = pytest.importorskip("onnx")
-runtime = pytest.importorskip("onnxruntime")
-
-IMAGE = (4, 7, 6)
-
-
-def weights(*shape):
-    return np.random.default_rng(len(shape)).normal(size=shape).astype(np.float32)
-
-
-def chain(path, steps, *, shape=IMAGE, batch="n", opset=18):
-    """Write nodes (operator, constant inputs, attributes) that each take the one before."""
-    helper, nodes, stored = onnx.helper, [], []
-    for at, (operator, constants, attributes) in enumerate(steps):
-        names = ["" if each is None else f"c{at}_{n}" for n, each in enumerate(constants)]
-        given = (
-            (np.asarray(each), name) for each, name in zip(constants, names, strict=True) if name
-        )
-        stored += [onnx.numpy_helper.from_array(*each) for each in given]
-        nodes.append(helper.make_node(operator, [f"v{at}", *names], [f"v{at + 1}"], **attributes))
-    source = helper.make_tensor_value_info("v0", onnx.TensorProto.FLOAT, [batch, *shape])
-    result = helper.make_tensor_value_info(f"v{len(steps)}", onnx.TensorProto.FLOAT, None)
-    graph = helper.make_graph(nodes, "test", [source], [result], stored)
-    opsets = [helper.make_opsetid("", opset)]
-    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
-    return path
-
-
-def in_runtime(path, inputs):
-    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    (outputs,) = session.run(None, {session.get_inputs()[0].name: inputs.numpy()})
-    return torch.from_numpy(outputs).flatten(1)
-
 
 POOL = {"kernel_shape": [3, 2], "strides": [2, 2]}
 OPERATORS = [
@@ -134,12 +100,10 @@ class Tangled(nn.Module):
         return self.head(rows.view(rows.size(0), -1))
 
 
-@pytest.mark.parametrize(("opset", "axes"), [(9, {"x": {0: "n"}}), (13, {"x": {0: "n"}}), (13, {})])
-def test_files_of_the_old_torch_exporter(tmp_path, opset, axes):
-    model, inputs, path = Tangled(), torch.rand(4, *IMAGE), tmp_path / "m.onnx"
-    options = {"input_names": ["x"], "dynamic_axes": axes, "opset_version": opset}
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, (inputs[:1],), path, dynamo=False, **options)
+@pytest.mark.parametrize(("opset", "any_batch"), [(9, True), (13, True), (13, False)])
+def test_files_of_the_old_torch_exporter(tmp_path, opset, any_batch):
+    model, inputs = Tangled(), torch.rand(4, *IMAGE)
+    path = from_torch(model, inputs[:1], tmp_path / "m.onnx", opset, any_batch=any_batch)
     read = load_foreign(path).model
     assert torch.allclose(read(inputs), model(inputs), atol=1e-5)
     bounds = [mg.lipschitz_bound(each, IMAGE).value for each in (read, model)]
@@ -165,7 +129,7 @@ def test_the_layout_follows_the_data(tmp_path):
 @pytest.mark.parametrize(
     ("steps", "cause"),
     [
-        ([("Hardmax", [], {}), ("Acos", [], {})], "Hardmax .*, Acos"),
+        ([("Det", [], {}), ("NonZero", [], {})], "Det .*, NonZero"),
         ([("Relu", [], {"domain": "com.example"})], "com.example.Relu"),
         ([("Relu", [], {"slope": 2})], "slope"),
         ([("Dropout", [np.float32(0.5), True], {})], "training_mode"),

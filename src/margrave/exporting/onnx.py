@@ -1,6 +1,7 @@
 """The ONNX format, with standard operators only."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,13 @@ from margrave.core.extras import require
 from margrave.core.files import replacing
 from margrave.exporting.freezing import FrozenFourier
 from margrave.models.foreign.about import KEY
+from margrave.models.foreign.onnx.checking import runtime_session
 from margrave.models.foreign.onnx.fourier import FourierLayer
-from margrave.models.foreign.onnx.reading import runtime_session
 
 OPSET = 20
 # A protobuf message ends at 2 GiB; larger weights go into a second file.
 LARGEST_SINGLE_FILE = 2**31 - 2**26
 SMALLEST_EXTERNAL_BYTES = 1024
-
-opened = runtime_session
 
 
 class Fourier(FrozenFourier):
@@ -62,6 +61,11 @@ def write(
     if sum(len(each.raw_data) for each in graph.initializer) > LARGEST_SINGLE_FILE:
         _move_weights_beside(graph, path)
     scratch.write_bytes(proto.SerializeToString())
+
+
+def opened(path: Path) -> Callable[[Tensor], list[Tensor]]:
+    session = runtime_session(path)
+    return lambda inputs: list(map(torch.tensor, session.run(None, {"inputs": inputs.numpy()})))
 
 
 def _spell_out_fourier_layers(proto: Any) -> None:

@@ -1,18 +1,15 @@
-"""ONNX operators that work entry by entry, reduce, normalise or multiply matrices."""
+"""ONNX operators that work entry by entry or multiply matrices."""
 
 import operator as python
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from margrave.models.foreign.onnx.table import OPERATORS, expect, operator
-
-# An operand that may come as a Python number, which is how torch code would have written it.
-Operand = Tensor | float
+from margrave.models.foreign.onnx.table import OPERATORS, Flag, Operand, expect, operator
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -23,7 +20,7 @@ def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 
 
 def _binary(function: Callable[[Any, Any], Tensor]) -> Callable[..., Tensor]:
-    def run(a: Operand, b: Operand, broadcast: int = 1) -> Tensor:
+    def run(a: Operand, b: Operand, broadcast: Flag = 1) -> Tensor:
         return function(a, b)
 
     return run
@@ -36,58 +33,23 @@ def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Ten
     return run
 
 
-def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def run(
-        x: Tensor, axes: list[int] | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0
-    ) -> Tensor:
-        if not axes:
-            expect("noop_with_empty_axes", noop_with_empty_axes, 0)
-        return function(x, dim=axes or list(range(x.ndim)), keepdim=bool(keepdims))
-
-    return run
-
-
-def _over_an_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
-    def run(x: Tensor, axis: int | None = None, *, opset: int) -> Tensor:
-        if opset >= 13:
-            return function(x, -1 if axis is None else axis)
-        axis = 1 if axis is None else axis % x.ndim  # Before 13, all later axes count as one.
-        if axis == x.ndim - 1:
-            return function(x, -1)
-        return function(x.flatten(axis), -1).reshape(x.shape)
-
-    return run
-
-
 def _divide(a: Any, b: Any) -> Tensor:
     whole = not (a if isinstance(a, Tensor) else b).is_floating_point()
     return torch.div(a, b, rounding_mode="trunc") if whole else a / b
 
 
+_NAMED_AS_IN_TORCH = """
+    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p Neg
+    Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh
+"""
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
-    "Abs": torch.abs,
-    "Ceil": torch.ceil,
-    "Cos": torch.cos,
-    "Erf": torch.erf,
-    "Exp": torch.exp,
-    "Floor": torch.floor,
+    **{name: getattr(torch, name.lower()) for name in _NAMED_AS_IN_TORCH.split()},
     "HardSwish": F.hardswish,
     "Identity": lambda x: x,
-    "IsNaN": torch.isnan,
-    "Log": torch.log,
     "Mish": F.mish,
-    "Neg": torch.neg,
     "Not": torch.logical_not,
-    "Reciprocal": torch.reciprocal,
-    "Relu": torch.relu,
-    "Round": torch.round,
-    "Sigmoid": torch.sigmoid,
-    "Sign": torch.sign,
-    "Sin": torch.sin,
     "Softplus": F.softplus,
     "Softsign": F.softsign,
-    "Sqrt": torch.sqrt,
-    "Tanh": torch.tanh,
 }
 _BINARY = {
     "Add": python.add,
@@ -100,8 +62,8 @@ _BINARY = {
     "LessOrEqual": python.le,
     "Mul": python.mul,
     "Or": python.or_,
-    "Pow": python.pow,
     "Sub": python.sub,
+    "Xor": python.xor,
 }
 OPERATORS |= {name: _unary(function) for name, function in _UNARY.items()}
 OPERATORS |= {name: _binary(function) for name, function in _BINARY.items()}
@@ -109,25 +71,36 @@ OPERATORS |= {
     "Max": _variadic(torch.maximum),
     "Min": _variadic(torch.minimum),
     "Sum": _variadic(torch.add),
-    "ReduceL2": _reduction(torch.linalg.vector_norm),
-    "ReduceMax": _reduction(torch.amax),
-    "ReduceMean": _reduction(torch.mean),
-    "ReduceMin": _reduction(torch.amin),
-    "ReduceSum": _reduction(torch.sum),
-    "Softmax": _over_an_axis(torch.softmax),
-    "LogSoftmax": _over_an_axis(torch.log_softmax),
 }
 
 
+@operator("Mean")
+def mean(*operands: Tensor) -> Tensor:
+    return reduce(torch.add, operands) / len(operands)
+
+
+@operator("Pow")
+def power(base: Tensor, exponent: Operand, broadcast: Flag = 1) -> Tensor:
+    result = base**exponent
+    return result if result.dtype == base.dtype else result.to(base.dtype)
+
+
 @operator("Mod")
-def mod(a: Tensor, b: Tensor, fmod: int = 0) -> Tensor:
+def mod(a: Tensor, b: Tensor, fmod: Flag = 0) -> Tensor:
     return torch.fmod(a, b) if fmod else torch.remainder(a, b)
 
 
+@operator("IsInf")
+def is_infinite(x: Tensor, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Tensor:
+    return (x.isneginf() & bool(detect_negative)) | (x.isposinf() & bool(detect_positive))
+
+
 @operator("Clip")
-def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    low, high = (end[0] if isinstance(end, list) else end for end in (min, max))
-    return x if low is None and high is None else x.clamp(low, high)
+def clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    if isinstance(min, Tensor) or isinstance(max, Tensor):
+        x = x if min is None else x.clamp(min=min)
+        return x if max is None else x.clamp(max=max)
+    return x if min is None and max is None else x.clamp(min, max)
 
 
 @operator("LeakyRelu")
@@ -135,10 +108,24 @@ def leaky_relu(x: Tensor, alpha: float = 0.01) -> Tensor:
     return F.leaky_relu(x, alpha)
 
 
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return F.threshold(x, alpha, 0.0)
+
+
+@operator("Shrink")
+def shrink(x: Tensor, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    if bias == lambd:
+        return F.softshrink(x, lambd)
+    return torch.where(x < -lambd, x + bias, torch.where(x > lambd, x - bias, 0)).to(x.dtype)
+
+
 @operator("PRelu")
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
+def prelu(x: Tensor, slope: Tensor, *, opset: int) -> Tensor:
+    if opset < 7:  # The slopes were not yet broadcast from the last axis.
+        expect("the number of slopes before opset 7", slope.numel(), 1)
     sides = [1] * (x.ndim - slope.ndim) + list(slope.shape)
-    if slope.numel() == sides[1]:
+    if x.ndim > 1 and slope.numel() == sides[1]:
         return F.prelu(x, slope.flatten())
     return torch.relu(x) - slope * torch.relu(-x)
 
@@ -160,11 +147,13 @@ def selu(x: Tensor, alpha: float = 1.6732631921768188, gamma: float = 1.05070102
 
 @operator("Swish")
 def swish(x: Tensor, alpha: float = 1.0) -> Tensor:
+    if alpha == 0:
+        return x / 2
     return F.silu(x) if alpha == 1 else F.silu(x * alpha) / alpha
 
 
 @operator("Gelu")
-def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     return F.gelu(x, approximate=approximate)
 
 
@@ -179,8 +168,18 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("Dropout")
-def dropout(x: Tensor, ratio: float = 0.5, training_mode: bool = False, seed: int = 0) -> Tensor:
+def dropout(
+    x: Tensor,
+    ratio: float = 0.5,
+    training_mode: bool = False,
+    seed: int = 0,
+    is_test: Flag = 0,
+    *,
+    opset: int,
+) -> Tensor:
     expect("training_mode", bool(training_mode), False)
+    if opset < 7:
+        expect("is_test", is_test, 1)
     return x
 
 
@@ -196,70 +195,19 @@ def gemm(
     c: Tensor | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    broadcast: int = 1,
+    transA: Flag = 0,
+    transB: Flag = 0,
+    broadcast: Flag = 1,
 ) -> Tensor:
-    a, weight = a.T if transA else a, b if transB else b.T
+    a, weight = a.transpose(-1, -2) if transA and a.ndim > 1 else a, b if transB else b.T
     if alpha == beta == 1 and (c is None or c.shape == weight.shape[:1]):
         return F.linear(a, weight, c)
+    expect("type", a.dtype, torch.float16, torch.float32, torch.float64)
     product = F.linear(a, weight) * alpha
-    return product if c is None else product + c * beta
+    return product if c is None or beta == 0 else product + c * beta
 
 
 @operator("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
-    return torch.einsum(equation, *operands)
-
-
-@operator("BatchNormalization")
-def batch_norm(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    spatial: int = 1,
-    training_mode: int = 0,
-) -> Tensor:
-    expect("spatial", spatial, 1)
-    expect("training_mode", training_mode, 0)
-    return F.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
-
-
-@operator("InstanceNormalization")
-def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5) -> Tensor:
-    return F.group_norm(x, x.shape[1], scale, bias, epsilon)
-
-
-@operator("GroupNormalization")
-def group_norm(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    num_groups: int,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> Tensor:
-    scale, bias = (each.repeat_interleave(x.shape[1] // len(each)) for each in (scale, bias))
-    return F.group_norm(x, num_groups, scale, bias, epsilon)
-
-
-@operator("LayerNormalization")
-def layer_norm(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor | None = None,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> Tensor:
-    return F.layer_norm(x, x.shape[axis:], scale, bias, epsilon)
-
-
-@operator("LRN")
-def lrn(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    expect("size % 2", size % 2, 1)
-    return F.local_response_norm(x, size, alpha, beta, bias)
+    result = torch.einsum(equation, *operands)
+    return result if result.is_floating_point() else result.to(operands[0].dtype)

@@ -1,24 +1,24 @@
-"""ONNX operators that move entries about, and their twins for arithmetic on sizes."""
+"""ONNX operators that make tensors or move their entries about."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from margrave.models.foreign.onnx.table import expect, operator
+from margrave.models.foreign.onnx.table import TYPES, Flag, expect, operator, refuse_if, torch_type
 from margrave.models.foreign.onnx.windows import torch_order
 
-# By their numbers in onnx.TensorProto.
-FLOAT_TYPES = {1: torch.float32, 10: torch.float16, 11: torch.float64}
-OTHER_TYPES = {6: torch.int32, 7: torch.int64, 9: torch.bool}
+BlockOrder = Literal["DCR", "CRD"]
+# This and ``saturate`` concern only floats of 8 bits, which are refused.
+RoundMode = Literal["up", "down", "nearest"]
 
 
 @operator("Reshape")
-def reshape(x: Tensor, shape: list[int], allowzero: int = 0) -> Tensor:
+def reshape(x: Tensor, shape: list[int], allowzero: Flag = 0) -> Tensor:
     copies = [isinstance(side, int) and side == 0 and not allowzero for side in shape]
     return x.reshape([x.shape[at] if copies[at] else side for at, side in enumerate(shape)])
 
@@ -39,7 +39,8 @@ def squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
 
 
 @operator("Unsqueeze")
-def unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
+def unsqueeze(x: Tensor, axes: list[int] | int) -> Tensor:
+    axes = [axes] if isinstance(axes, int) else axes
     for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
         x = x.unsqueeze(axis)
     return x
@@ -58,6 +59,7 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 def split(
     x: Tensor, split: list[int] | None = None, axis: int = 0, num_outputs: int = 0, *, outputs: int
 ) -> Sequence[Tensor]:
+    expect("num_outputs", num_outputs, 0, outputs)
     return x.split(split, axis) if split else x.chunk(outputs, axis)
 
 
@@ -72,36 +74,45 @@ def slice_(
     axes, steps = axes or list(range(len(starts))), steps or [1] * len(starts)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         before = (slice(None),) * (axis % x.ndim)
+        if step < 0:
+            # Going backwards from before the first entry, ONNX takes it and Python does not.
+            start = max(start, -x.shape[axis])
         if step < 0 and isinstance(x, Tensor):
             x, start, end, step = x.flip(axis), -1 - start, -1 - end, -step
         x = x[(*before, slice(start, end, step))]
     return x
 
 
-@operator("Gather")
-def gather(x: Tensor, indices: Tensor | float, axis: int = 0) -> Tensor:
-    return x[(*[slice(None)] * (axis % x.ndim), indices)]  # type: ignore[index]
-
-
 @operator("Pad")
 def pad(
     x: Tensor,
     pads: list[int],
-    value: Any = 0.0,
+    value: Any = 0,
     axes: list[int] | None = None,
-    mode: str = "constant",
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Tensor:
     every = [0] * (2 * x.ndim)
     for at, axis in enumerate(axes or range(x.ndim)):
         every[axis % x.ndim :: x.ndim] = pads[at :: len(pads) // 2]
-    amounts = torch_order(every)
     if mode == "constant":
+        amounts = torch_order(every)
         while len(amounts) > 2 and amounts[-2:] == [0, 0]:
             amounts = amounts[:-2]
         return F.pad(x, amounts, value=value[0] if isinstance(value, list) else value)
-    expect("pads of batch and channels", amounts[-4:], [0] * 4)
-    modes = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-    return F.pad(x, amounts[:-4], modes[mode])
+    refuse_if(min(every) < 0, f"negative padding with mode={mode}")
+    for axis in range(x.ndim):
+        if any(ends := every[axis :: x.ndim]):
+            x = x.index_select(axis, _padded_places(x.shape[axis], ends, mode, x.device))
+    return x
+
+
+def _padded_places(length: int, ends: list[int], mode: str, device: torch.device) -> Tensor:
+    places = torch.arange(-ends[0], length + ends[1], device=device)
+    if mode == "wrap":
+        return places % length
+    if mode == "edge" or length == 1:
+        return places.clamp(0, length - 1)
+    return length - 1 - (places % (2 * length - 2) - (length - 1)).abs()
 
 
 @operator("Expand")
@@ -114,14 +125,19 @@ def tile(x: Tensor, repeats: list[int]) -> Tensor:
     return x.repeat(repeats)
 
 
+@operator("Trilu")
+def triangle(x: Tensor, k: int = 0, upper: Flag = 1) -> Tensor:
+    return x.triu(k) if upper else x.tril(k)
+
+
 @operator("SpaceToDepth")
-def space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+def space_to_depth(x: Tensor, blocksize: int, mode: BlockOrder = "DCR") -> Tensor:
     by_channel = F.pixel_unshuffle(x, blocksize)
     return by_channel if mode == "CRD" else _swap_groups(by_channel, x.shape[1])
 
 
 @operator("DepthToSpace")
-def depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+def depth_to_space(x: Tensor, blocksize: int, mode: BlockOrder = "DCR") -> Tensor:
     return F.pixel_shuffle(x if mode == "CRD" else _swap_groups(x, blocksize**2), blocksize)
 
 
@@ -130,49 +146,34 @@ def _swap_groups(x: Tensor, groups: int) -> Tensor:
 
 
 @operator("Cast")
-def cast(x: Tensor, to: int, saturate: int = 1) -> Tensor:
-    expect("to", to, *FLOAT_TYPES, *OTHER_TYPES)
-    return x.to((FLOAT_TYPES | OTHER_TYPES)[to])
+def cast(x: Tensor, to: int, saturate: Flag = 1, round_mode: RoundMode = "up") -> Tensor:
+    expect("to", to, *TYPES)
+    return x.to(getattr(torch, TYPES[to]))
 
 
 @operator("CastLike")
-def cast_like(x: Tensor, like: Tensor, saturate: int = 1) -> Tensor:
+def cast_like(x: Tensor, like: Tensor, saturate: Flag = 1, round_mode: RoundMode = "up") -> Tensor:
     return x.to(like.dtype)
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(shape: list[int], value: Tensor | None = None) -> Tensor:
-    return (torch.zeros(()) if value is None else value.reshape(())).expand(shape)
+def constant_of_shape(
+    shape: list[int], value: np.ndarray | None = None, *, device: torch.device
+) -> Tensor:
+    value = np.zeros((), np.float32) if value is None else value
+    entry = torch.full((), value.item(), dtype=torch_type(value.dtype), device=device)
+    return entry.expand(shape)
 
 
 @operator("Range")
-def range_(start: float, limit: float, delta: float) -> Tensor:
-    return torch.arange(start, limit, delta)
-
-
-@operator("Shape")
-def shape_of(x: Tensor, start: int = 0, end: int | None = None) -> np.ndarray:
-    return np.fromiter(x.shape[start:end], object)
-
-
-# Sizes stay out of tensors, in NumPy arrays of objects, so that torch.export keeps a symbolic
-# batch size. These twins take such arrays for all inputs.
-ON_SIZES: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "Cast": lambda x, to, saturate=1: x,
-    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
-    "ConstantOfShape": lambda shape, value: np.full(shape.tolist(), value.item(), object),
-    "Div": np.floor_divide,
-    "Equal": np.equal,
-    "Gather": lambda x, indices, axis=0: np.take(x, indices.astype(int), axis),
-    "Identity": lambda x: x,
-    "Mod": lambda a, b, fmod=0: np.mod(a, b),
-    "Mul": np.multiply,
-    "Reshape": lambda x, shape, allowzero=0: x.reshape(shape.tolist()),
-    "Shape": shape_of,
-    "Slice": lambda x, *ends, **named: slice_(x, *(each.tolist() for each in ends), **named),
-    "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(axes)),
-    "Sub": np.subtract,
-    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(np.ravel(axes))),
-    "Where": lambda condition, a, b: np.where(condition.astype(bool), a, b),
-}
+def range_(
+    start: float,
+    limit: float,
+    delta: float,
+    stash_type: Literal[1] = 1,
+    *,
+    input_type: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    is_empty = limit < start if delta > 0 else limit > start
+    return torch.arange(start, start if is_empty else limit, delta, dtype=input_type, device=device)

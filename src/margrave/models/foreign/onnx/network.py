@@ -1,82 +1,30 @@
 """An ``nn.Module`` that runs the nodes of an ONNX graph."""
 
-import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from margrave.core.errors import InputError
-from margrave.models.foreign.onnx import arithmetic, layout, windows  # noqa: F401
-from margrave.models.foreign.onnx.nodes import Node
-from margrave.models.foreign.onnx.table import OPERATORS
+from margrave.core.errors import InputError, MargraveError
+from margrave.models.foreign.onnx import sizes
+from margrave.models.foreign.onnx.nodes import Node, refusal
+from margrave.models.foreign.onnx.steps import Step, Value, as_weight, takes_tensors
+from margrave.models.foreign.onnx.table import OPERATORS, tensor_of
 
-LARGEST_FOLDED = 2**28
-
-
-class Step(nn.Module):
-    """One node, which owns its constant inputs: tensors as parameters, the rest as they are."""
-
-    def __init__(
-        self, node: Node, opset: int, constants: Mapping[str, Tensor], on_sizes: bool
-    ) -> None:
-        super().__init__()
-        self.node, self.on_sizes = node, on_sizes
-        self.attributes = dict(node.attributes)
-        self.takes_tensor = [False] * len(node.inputs)
-        self.takes_number = [False] * len(node.inputs)
-        if not on_sizes:
-            self._read_signature(opset)
-        self.plain: dict[int, Any] = {}
-        for at, name in enumerate(node.inputs):
-            if (value := constants.get(name)) is None:
-                continue
-            beside_a_signal = not all(each in constants for each in node.inputs)
-            is_number = self.takes_number[at] and value.ndim == 0 and (beside_a_signal or at)
-            if on_sizes:
-                self.plain[at] = value.numpy().astype(object)
-            elif self.takes_tensor[at] and not is_number:
-                self.register_parameter(f"input{at}", value)  # type: ignore[arg-type]
-            else:
-                self.plain[at] = value.tolist()
-
-    def _read_signature(self, opset: int) -> None:
-        signature = inspect.signature(OPERATORS[self.node.operator])
-        context = {"opset": opset, "outputs": len(self.node.outputs)}
-        self.attributes |= {key: context[key] for key in context if key in signature.parameters}
-        try:
-            signature.bind(*self.node.inputs, **self.attributes)
-        except TypeError as error:
-            raise NotImplementedError(f"its form is not supported ({error})") from None
-        positional = [
-            each for each in signature.parameters.values() if each.kind < each.KEYWORD_ONLY
-        ]
-        for at in range(len(self.node.inputs)):
-            annotation = positional[min(at, len(positional) - 1)].annotation
-            self.takes_tensor[at] = Tensor in (annotation, *get_args(annotation))
-            self.takes_number[at] = float in get_args(annotation)
-
-    def forward(self, *operands: Any) -> Sequence[Any]:
-        """Take a value for each of the node's inputs, with None for a constant."""
-        arguments = [self._argument(at, operand) for at, operand in enumerate(operands)]
-        if self.on_sizes:
-            result = layout.ON_SIZES[self.node.operator](*arguments, **self.attributes)
-            return [np.asarray(result, object)]
-        result = OPERATORS[self.node.operator](*arguments, **self.attributes)
-        return result if isinstance(result, tuple | list) else [result]
-
-    def _argument(self, at: int, operand: Any) -> Any:
-        if operand is None:
-            return self.plain[at] if at in self.plain else getattr(self, f"input{at}", None)
-        if isinstance(operand, Tensor):
-            return operand if self.takes_tensor[at] else operand.tolist()
-        if self.on_sizes:
-            return operand
-        return torch.tensor(operand.tolist()) if self.takes_tensor[at] else operand.tolist()
+# Is shown each step that runs, with its operands and results.
+Watch = Callable[[Step, Sequence[Value], Sequence[Value]], None]
+MEASURES = ("Shape", "Size")
+CPU = torch.device("cpu")
+OTHER_WAY = "Give the model as package.module:factory with --weights."
+CAUSES = {
+    "TreeEnsemble": "Trees are step functions: they have no gradients to attack, and no slope to "
+    "bound. margrave judges neural networks and linear models.",
+    "SVM": "For a linear support vector machine, export scikit-learn's LinearSVC.",
+    "Quantize|QLinear|Integer$": "It is quantised. Give the model as it was before that.",
+}
 
 
 class Network(nn.Module):
@@ -89,111 +37,140 @@ class Network(nn.Module):
         source: str,
         output: str,
         opset: int,
+        watch: Watch | None = None,
     ) -> None:
         super().__init__()
-        _refuse_unknown(nodes)
+        refuse_unknown(nodes)
         self.source, self.output, self.opset = source, output, opset
-        used = {name for node in nodes for name in node.inputs}
-        constants = {name: _parameter(torch.tensor(stored[name])) for name in used & set(stored)}
-        sizes: set[str] = set()
+        constants: dict[str, Tensor] = {}
+        on_host, settings = set[str](), _settings(nodes)
         self.steps = nn.ModuleDict()
         for node in nodes:
-            live = {name for name in node.inputs if name and name not in constants}
-            on_sizes = bool(live) and live <= sizes and _is_on_whole_numbers(node, constants)
             try:
+                for name in stored.keys() & set(node.inputs) - constants.keys():
+                    constants[name] = as_weight(tensor_of(stored[name]))
+                live = {name for name in node.inputs if name and name not in constants}
+                on_sizes = bool(live) and live <= on_host and _has_twin(node, constants, settings)
                 step = Step(node, opset, constants, on_sizes)
                 if not live:
-                    folded = map(_parameter, step(*[None] * len(node.inputs)))
-                    constants.update(zip(node.outputs, folded, strict=False))
+                    constants |= _folded(step, watch)
+                    continue
+            except MargraveError:
+                raise
             except Exception as error:
-                raise _refusal(node, error) from error
-            if live:
-                self.steps[f"{len(self.steps)}_" + re.sub(r"\W+", "_", node.name).strip("_")] = step
-                if on_sizes or node.operator == "Shape":
-                    sizes.update(node.outputs)
-        self._check_wiring(set(constants))
+                raise refusal(node, error) from error
+            self.steps[f"{len(self.steps)}_" + re.sub(r"\W+", "_", node.name).strip("_")] = step
+            if on_sizes or node.operator in MEASURES:
+                on_host.update(node.outputs)
+        self._check_wiring()
 
     def _steps(self) -> list[Step]:
         return [step for step in self.steps.values() if isinstance(step, Step)]
 
-    def _check_wiring(self, constants: set[str]) -> None:
+    def _check_wiring(self) -> None:
         """Note where each value is last used, so that ``forward`` can let it go."""
-        known = {self.source, "", *constants}
+        known = {self.source}
         self.last_use: dict[str, int] = {}
         for at, step in enumerate(self._steps()):
-            if missing := set(step.node.inputs) - known:
-                raise InputError(
-                    f"Its node {step.node.name} needs {min(missing)}, which is absent."
-                )
+            for place, name in enumerate(step.node.inputs):
+                if name and name not in known and step.constant(place) is None:
+                    raise InputError(f"Its node {step.node.name} needs {name}, which is absent.")
             known.update(step.node.outputs)
             self.last_use.update(dict.fromkeys(step.node.inputs, at))
-        if self.output not in known - constants:
+        if self.output not in known:
             raise InputError(f"Its output {self.output} does not depend on its input.")
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self._run(inputs)
-
-    def _run(self, inputs: Tensor, shapes: dict[Step, torch.Size] | None = None) -> Tensor:
-        values: dict[str, Any] = {self.source: inputs}
+    def forward(self, inputs: Tensor, watch: Watch | None = None) -> Tensor:
+        values: dict[str, Value] = {self.source: inputs}
+        # A watched run is the first, on the CPU, so whatever goes wrong in it is the file's fault.
+        refused = Exception if watch else NotImplementedError
         for at, step in enumerate(self._steps()):
+            operands = list(map(values.get, step.node.inputs))
             try:
-                results = step(*map(values.get, step.node.inputs))
-            except NotImplementedError as error:
-                raise _refusal(step.node, error) from error
-            values.update(zip(filter(None, step.node.outputs), results, strict=False))
-            if shapes is not None and isinstance(results[0], Tensor):
-                shapes[step] = results[0].shape
+                results = step(operands, inputs.device)
+            except refused as error:
+                raise refusal(step.node, error) from error
+            if watch:
+                watch(step, operands, results)
+            for name, result in zip(step.node.outputs, results, strict=False):
+                if name:
+                    values[name] = result
             for name in step.node.inputs:
                 if self.last_use[name] == at and name != self.output:
                     values.pop(name, None)
-        return values[self.output]
+        result = values[self.output]
+        assert result is not None
+        return result if isinstance(result, Tensor) else sizes.on_device(result, inputs.device)
 
     def free_the_batch(self, example: Tensor) -> None:
         """Rewrite the reshapes of a graph made for ``len(example)`` inputs to take any number.
 
         This guesses that the batch stays on the first axis; the caller must check the result.
         """
-        shapes: dict[Step, torch.Size] = {}
-        self._run(example, shapes)
+        freed: dict[Step, Node] = {}
+
+        def note(step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+            if isinstance(results[0], Tensor) and operands[0] is not None:
+                node = _for_any_batch(step, operands, list(results[0].shape))
+                freed.update({step: node} if node else {})
+
+        self(example, note)
         for key, step in self.steps.items():
-            if not isinstance(step, Step) or step not in shapes:
-                continue
-            if step.node.operator in ("Reshape", "Squeeze", "Flatten"):
-                shape = {"shape": [-1, *shapes[step][1:]]}
-                node = replace(step.node, operator="Reshape", attributes=shape)
-                self.steps[key] = Step(replace(node, inputs=node.inputs[:1]), self.opset, {}, False)
-        self._check_wiring({name for step in self._steps() for name in _constant_names(step)})
+            if isinstance(step, Step) and step in freed:
+                self.steps[key] = Step(freed[step], self.opset, {})
+        self._check_wiring()
 
 
-def _constant_names(step: Step) -> list[str]:
-    inputs = enumerate(step.node.inputs)
-    return [name for at, name in inputs if at in step.plain or hasattr(step, f"input{at}")]
+def _for_any_batch(step: Step, operands: Sequence[Value], shape: list[int]) -> Node | None:
+    """Return the step's node without the batch size that its constants hold, if they do."""
+    node = replace(step.node, inputs=step.node.inputs[:1], proto=None)
+    has_fixed_shape = all(each is None for each in operands[1:])
+    if node.operator in ("Reshape", "Squeeze", "Flatten"):
+        return replace(node, operator="Reshape", attributes={"shape": [-1, *shape[1:]]})
+    by_sizes = node.operator == "Resize" and len(operands) == 4 and has_fixed_shape
+    if by_sizes and node.attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch":
+        rest = {"axes": list(range(1, len(shape))), "sizes": shape[1:]}
+        return replace(node, attributes=node.attributes | rest)
+    return None
 
 
-def _parameter(value: Tensor | np.ndarray) -> Tensor:
-    tensor = value if isinstance(value, Tensor) else torch.tensor(value.tolist(), dtype=torch.long)
-    if tensor.numel() > LARGEST_FOLDED:
-        raise InputError(f"It has a constant of more than {LARGEST_FOLDED:,} values.")
-    return nn.Parameter(tensor.contiguous(), requires_grad=False)
+def _settings(nodes: Sequence[Node]) -> set[str]:
+    """Name the values that go into a setting, such as a shape, which is needed on the host."""
+    names: set[str] = set()
+    for node in reversed(nodes):
+        passes_on = node.operator not in MEASURES and not names.isdisjoint(node.outputs)
+        inputs = zip(node.inputs, takes_tensors(node), strict=True)
+        names.update(name for name, as_tensor in inputs if name and (passes_on or not as_tensor))
+    return names
 
 
-def _is_on_whole_numbers(node: Node, constants: Mapping[str, Tensor]) -> bool:
-    if node.operator == "ConstantOfShape":
-        return "value" in node.attributes and node.attributes["value"].dtype == torch.int64
-    if node.operator not in layout.ON_SIZES or node.attributes.get("to") in layout.FLOAT_TYPES:
-        return False
-    return not any(constants[name].is_floating_point() for name in node.inputs if name in constants)
+def _has_twin(node: Node, constants: Mapping[str, Tensor], settings: set[str]) -> bool:
+    if node.operator in sizes.TWINS and not settings.isdisjoint(node.outputs):
+        return True
+    given = [constants[name].numpy() for name in node.inputs if name in constants]
+    return sizes.is_eager(node.operator, node.attributes, given)
 
 
-def _refuse_unknown(nodes: Sequence[Node]) -> None:
+def _folded(step: Step, watch: Watch | None) -> dict[str, Tensor]:
+    operands = [None] * len(step.node.inputs)
+    results = step(operands, CPU)
+    folded = {
+        name: as_weight(each if isinstance(each, Tensor) else tensor_of(each))
+        for name, each in zip(step.node.outputs, results, strict=False)
+        if name
+    }
+    if watch:
+        watch(step, operands, results)
+    return folded
+
+
+def refuse_unknown(nodes: Sequence[Node]) -> None:
     unknown = {node.operator: node.name for node in nodes if node.operator not in OPERATORS}
     if unknown:
         listed = ", ".join(f"{kind} (at {name})" for kind, name in unknown.items())
-        raise InputError(
-            f"It uses operators that margrave cannot read: {listed}. "
-            "Give the model as package.module:factory with --weights."
+        causes = (
+            why for kinds, why in CAUSES.items() for each in unknown if re.search(kinds, each)
         )
-
-
-def _refusal(node: Node, error: Exception) -> InputError:
-    return InputError(f"Cannot run the ONNX node {node.name} ({node.operator}): {error}")
+        raise InputError(
+            f"It uses operators that margrave cannot read: {listed}. {next(causes, OTHER_WAY)}"
+        )

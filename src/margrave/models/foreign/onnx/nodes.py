@@ -1,32 +1,37 @@
-"""From an ONNX graph to a plain list of the nodes that its logits depend on."""
+"""From an ONNX graph to a plain list of the nodes that its scores depend on."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from margrave.core import fourier
 from margrave.core.capturing import is_captured
+from margrave.core.errors import InputError
 from margrave.core.extras import require
 from margrave.models.foreign.onnx.fourier import recognise
-from margrave.models.foreign.onnx.table import expect, operator
+from margrave.models.foreign.onnx.table import NEWEST_OPSETS, expect, operator
 
-# Hints to the runtimes of opsets up to 6, which change no value.
-OBSOLETE_ATTRIBUTES = {"consumed_inputs", "is_test"}
+# A hint to the runtimes of opsets up to 5, which changes no value.
+OBSOLETE_ATTRIBUTE = "consumed_inputs"
 # No file can name this operator: a node's domain is joined to its type by a dot.
 FOURIER = "verified Fourier layer"
+CONSTANT_TYPES = {"value": None, "value_float": np.float32, "value_floats": np.float32}
+CONSTANT_TYPES |= {"value_int": np.int64, "value_ints": np.int64}  # type: ignore[dict-item]
 
 
 @dataclass(frozen=True)
 class Node:
+    """An absent input and an unused output are named "". ``proto`` is the file's own node."""
+
     name: str
     operator: str
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, Any]
+    proto: bytes | None = field(default=None, repr=False)
 
 
 @operator(FOURIER)
@@ -39,16 +44,42 @@ def fourier_layer(
     return getattr(fourier, kind)(x, weight, fourier.centred(x, padding))
 
 
+def domain_of(proto: Any) -> str:
+    return "" if proto.domain == "ai.onnx" else proto.domain
+
+
+def kind_of(proto: Any) -> str:
+    standard = not domain_of(proto) and proto.op_type != FOURIER
+    return proto.op_type if standard else f"{proto.domain}.{proto.op_type}"
+
+
+def attributes_of(proto: Any) -> dict[str, Any]:
+    return {each.name: _value(each) for each in proto.attribute if each.name != OBSOLETE_ATTRIBUTE}
+
+
+def constant_of(proto: Any) -> np.ndarray | None:
+    """Return the value of a Constant node, unless it is sparse or text."""
+    if kind_of(proto) != "Constant" or len(proto.attribute) != 1:
+        return None
+    ((form, value),) = attributes_of(proto).items()
+    return np.asarray(value, CONSTANT_TYPES[form]) if form in CONSTANT_TYPES else None
+
+
+def opsets_of(model: Any) -> dict[str, int]:
+    """Of two versions of one domain, the later holds."""
+    imports = sorted(model.opset_import, key=lambda each: each.version)
+    return {domain_of(each): each.version for each in imports}
+
+
 def nodes_of(graph: Any, output: str) -> tuple[list[Node], dict[str, np.ndarray]]:
     """Return the nodes that ``output`` needs, in order, and the stored constants."""
     to_array = require("onnx", "onnx").numpy_helper.to_array
     constants = {each.name: to_array(each) for each in graph.initializer}
-    nodes = list(_with_swish(list(_translated(list(graph.node), constants))))
     needed, kept = {output}, []
-    for node in reversed(nodes):
+    for node in reversed(list(_translated(list(graph.node), constants))):
         if needed.intersection(node.outputs):
+            kept.append(replace(node, outputs=[o if o in needed else "" for o in node.outputs]))
             needed.update(name for name in node.inputs if name)
-            kept.append(node)
     return kept[::-1], constants
 
 
@@ -64,34 +95,66 @@ def _translated(protos: list[Any], constants: dict[str, np.ndarray]) -> Iterator
             at += count
             continue
         proto, at = protos[at], at + 1
-        attributes = {
-            each.name: _value(each)
-            for each in proto.attribute
-            if each.name not in OBSOLETE_ATTRIBUTES
-        }
-        standard = proto.domain in ("", "ai.onnx") and proto.op_type != FOURIER
-        kind = proto.op_type if standard else f"{proto.domain}.{proto.op_type}"
-        if kind == "Constant":
-            ((form, value),) = attributes.items()
-            dtype = np.float32 if form.startswith("value_float") else None
-            constants[proto.output[0]] = np.asarray(value, dtype)
-        else:
-            name = proto.name or proto.output[0]
-            yield Node(name, kind, list(proto.input), list(proto.output), attributes)
+        if (constant := constant_of(proto)) is not None:
+            constants[proto.output[0]] = constant
+            continue
+        ends = _without_absent_ends(proto.input), _without_absent_ends(proto.output)
+        name = proto.name or next(filter(None, proto.output), "")
+        yield Node(name, kind_of(proto), *ends, attributes_of(proto), proto.SerializeToString())
+
+
+def _without_absent_ends(names: Sequence[str]) -> list[str]:
+    names = list(names)
+    while names and not names[-1]:
+        names.pop()
+    return names
 
 
 def _value(attribute: Any) -> Any:
     onnx = require("onnx", "onnx")
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto):
-        return torch.tensor(onnx.numpy_helper.to_array(value))
+        return onnx.numpy_helper.to_array(value)
+    if isinstance(value, list):
+        return [each.decode() if isinstance(each, bytes) else each for each in value]
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _with_swish(nodes: list[Node]) -> Iterator[Node]:
-    """Join ``x * sigmoid(x)``, which has a bounded slope although a product in general has none."""
-    gates = {node.outputs[0]: node.inputs[0] for node in nodes if node.operator == "Sigmoid"}
-    for node in nodes:
-        pairs = (node.inputs, node.inputs[::-1]) if node.operator == "Mul" else ()
-        gated = [x for x, gate in pairs if gates.get(gate) == x]
-        yield Node(node.name, "Swish", gated, node.outputs, {}) if gated else node
+def definition_of(proto: Any, opsets: Mapping[str, int]) -> Any:
+    """Return what the file's opset defines under the node's name, if we know that version."""
+    defs, domain = require("onnx", "onnx").defs, domain_of(proto)
+    if domain not in opsets:
+        raise NotImplementedError("the file does not say which opset it belongs to")
+    opset = opsets[domain]
+    if opset > (defs.onnx_ml_opset_version() if domain else defs.onnx_opset_version()):
+        raise NotImplementedError(f"the installed onnx does not know opset {opset}; upgrade it")
+    try:
+        schema = defs.get_schema(proto.op_type, opset, domain)
+    except defs.SchemaError:
+        raise NotImplementedError(f"opset {opset} has no such operator") from None
+    if schema.since_version > NEWEST_OPSETS[domain]:
+        raise NotImplementedError(f"its version of opset {schema.since_version} is not supported")
+    return schema
+
+
+def check_form(node: Node, opsets: Mapping[str, int]) -> None:
+    """Refuse what the node's own opset does not define, since one function serves all opsets."""
+    if node.proto is None:
+        return
+    proto = require("onnx", "onnx").NodeProto.FromString(node.proto)
+    try:
+        schema = definition_of(proto, opsets)
+        where = f"in opset {opsets[domain_of(proto)]}"
+        for attribute in proto.attribute:
+            defined = schema.attributes.get(attribute.name)
+            if defined is None or attribute.type != int(defined.type):
+                raise NotImplementedError(f"it has no such attribute {attribute.name} {where}")
+        if len(node.inputs) > schema.max_input or len(node.outputs) > schema.max_output:
+            raise NotImplementedError(f"it has too many inputs or outputs {where}")
+    except NotImplementedError as error:
+        raise refusal(node, error) from None
+
+
+def refusal(node: Node, error: Exception) -> InputError:
+    reason = str(error).strip().partition("\n")[0].rstrip(".")
+    return InputError(f"Cannot run the ONNX node {node.name} ({node.operator}): {reason}.")

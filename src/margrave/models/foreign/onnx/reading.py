@@ -3,41 +3,79 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from margrave.core.capturing import is_traced
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.extras import require
+from margrave.core.progress import note
 from margrave.data.limits import MAX_VALUES_PER_EXAMPLE
 from margrave.data.storage import reading
 from margrave.models.foreign.about import KEY, About
-from margrave.models.foreign.onnx.layout import FLOAT_TYPES
-from margrave.models.foreign.onnx.network import Network
-from margrave.models.foreign.onnx.nodes import nodes_of
+from margrave.models.foreign.onnx import ends
+from margrave.models.foreign.onnx.checking import (
+    NodeCheck,
+    agree,
+    first_line,
+    nudge,
+    runtime_session,
+)
+from margrave.models.foreign.onnx.network import Network, Watch, refuse_unknown
+from margrave.models.foreign.onnx.nodes import check_form, nodes_of, opsets_of
+from margrave.models.foreign.onnx.table import FLOAT_TYPES
 
-TOLERANCE = 1e-3
+BRIGHTEST_BYTE = 255
 
 
 class Arranged(nn.Module):
-    """Lay inputs out as the file wants them: channels last, or flat, or with axes of length 1."""
+    """Hand inputs over as the file wants them: channels last, flat, as bytes, in its float type.
 
-    def __init__(self, network: nn.Module, shape: Sequence[int], channels_last: bool) -> None:
+    A ``shape`` of None leaves the inputs' own.
+    """
+
+    def __init__(
+        self, network: nn.Module, shape: Sequence[int] | None, channels_last: bool, file: "File"
+    ) -> None:
         super().__init__()
-        self.network, self.shape, self.channels_last = network, tuple(shape), channels_last
+        self.shape, self.channels_last = shape and tuple(shape), channels_last
+        self.takes_bytes = file.takes_bytes
+        floats = (each.dtype for each in network.parameters() if each.is_floating_point())
+        if next(floats, None) != file.dtype:
+            # Callers take the device and the type of the inputs from the first weight.
+            self.placement = nn.Parameter(torch.zeros(1, dtype=file.dtype), requires_grad=False)
+        self.network = network
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.channels_last:
             inputs = inputs.permute(0, 2, 3, 1)
-        if inputs.shape[1:] != self.shape:
+        if self.shape and inputs.shape[1:] != self.shape:
             inputs = inputs.reshape(inputs.shape[0], *self.shape)
-        logits = self.network(inputs)
+        logits = self.network(inputs * BRIGHTEST_BYTE if self.takes_bytes else inputs)
         return logits.flatten(1) if logits.ndim > 2 else logits
+
+
+class OpenSized(Arranged):
+    """A file that leaves its size open, and is checked at each size when it first meets it."""
+
+    def __init__(self, network: nn.Module, file: "File") -> None:
+        super().__init__(network, None, False, file)
+        self.path, self.checked = file.path.absolute(), set[tuple[int, ...]]()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # A capture runs the model on real inputs before it traces it.
+        if not is_traced() and (shape := tuple(inputs.shape[1:])) not in self.checked:
+            # Torch's modes belong to a thread, so the caller's do not reach the check.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(read_onnx, self.path, shape).result()
+            self.checked.add(shape)
+        return super().forward(inputs)
 
 
 class InPieces(nn.Module):
@@ -55,94 +93,149 @@ class InPieces(nn.Module):
 
 
 def read_onnx(path: Path, input_shape: Sequence[int] | None) -> tuple[nn.Module, About]:
-    """``input_shape`` is that of the inputs to come, channels first, if it is known.
-
-    A file that leaves its size open is checked against onnxruntime only once that is given.
-    """
-    with reading(path, "an ONNX model"):
+    """``input_shape`` is that of the inputs to come, channels first, if it is known."""
+    with reading(path, "an ONNX model"), torch.no_grad():
         proto = _load(path)
         text = {each.key: each.value for each in proto.metadata_props}.get(KEY)
         about = About.from_json(text, path) if text else About()
         try:
-            model, shape = _model(proto, path, input_shape or about.input_shape)
+            file = File(proto, path)
+            model, shape = file.model(input_shape or about.input_shape)
         except InputError as error:
             raise InputError(f"Cannot use {path}. {error}") from error
-    return model.eval(), replace(about, input_shape=shape)
+    if input_shape is None:  # With a shape, the file is being opened for the second time.
+        file.announce_guesses()
+    classes = about.classes or file.scores.classes
+    return model.eval(), replace(about, input_shape=shape, classes=classes)
 
 
-def _model(
-    proto: Any, path: Path, input_shape: Sequence[int] | None
-) -> tuple[nn.Module, tuple[int, ...] | None]:
-    source, output = _ends(proto.graph)
-    opset = next(each.version for each in proto.opset_import if each.domain in ("", "ai.onnx"))
-    network = Network(*nodes_of(proto.graph, output), source.name, output, opset)
-    batch, *declared = (each.dim_value for each in source.type.tensor_type.shape.dim)
-    if input_shape is None and min(declared) <= 0:
-        return network, None
-    ours, theirs, channels_last = _shapes(declared, input_shape)
-    if max(batch, 1) * math.prod(theirs) > MAX_VALUES_PER_EXAMPLE:
-        raise InputError(f"Its input is past the limit of {MAX_VALUES_PER_EXAMPLE:,} values.")
-    dtype = FLOAT_TYPES[source.type.tensor_type.elem_type]
-    probe = _noise(batch if batch > 0 else 2, theirs, dtype)
-    _compare_with_runtime(network, probe, path)
-    model = _for_any_batch(network, probe) if batch > 0 else network
-    return Arranged(model, theirs, channels_last), ours
+class File:
+    """An ONNX file with its input and its scores found, and its nodes known to be readable."""
 
+    def __init__(self, proto: Any, path: Path) -> None:
+        self.path, self.opsets, graph = path, opsets_of(proto), proto.graph
+        self.source = ends.the_input(graph)
+        self.takes_bytes = self.source.type.tensor_type.elem_type == ends.BYTES
+        if self.takes_bytes:
+            ends.widen_bytes(graph, self.source)
+        self.dtype = getattr(torch, FLOAT_TYPES[self.source.type.tensor_type.elem_type])
+        ends.skip_imputers(graph, self.source)
+        self.scores = ends.Head(graph).scores()
+        onnx = require("onnx", "onnx")
+        graph.ClearField("output")
+        graph.output.append(onnx.helper.make_empty_tensor_value_info(self.scores.unsquashed))
+        self.for_runtime = proto.SerializeToString()
+        onnx.load_external_data_for_model(proto, str(path.parent))
+        self.nodes, self.stored = nodes_of(graph, self.scores.name)
+        refuse_unknown(self.nodes)
+        for node in self.nodes:
+            check_form(node, self.opsets)
 
-def _noise(count: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.rand(count, *shape, generator=torch.Generator().manual_seed(count)).to(dtype)
+    def announce_guesses(self) -> None:
+        if self.takes_bytes:
+            note(f"{self.path} takes uint8, so inputs from 0 to 1 are multiplied by 255 for it.")
+        if among := self.scores.guessed_among:
+            note(
+                f"Of the outputs of {self.path} ({', '.join(among)}), the first is taken as the "
+                'scores. To choose another, name it "logits".'
+            )
 
+    def model(self, input_shape: Sequence[int] | None) -> tuple[nn.Module, tuple[int, ...] | None]:
+        check = NodeCheck(self.opsets)
+        wiring = (self.source.name, self.scores.name, self.opsets.get("", 0))
+        network = Network(self.nodes, self.stored, *wiring, check)
+        batch, *declared = (each.dim_value for each in self.source.type.tensor_type.shape.dim)
+        if input_shape is None and min(declared) <= 0:
+            return OpenSized(InPieces(network, batch) if batch > 0 else network, self), None
+        ours, theirs, channels_last = _shapes(declared, input_shape)
+        if max(batch, 1) * math.prod(theirs) > MAX_VALUES_PER_EXAMPLE:
+            raise InputError(f"Its input is past the limit of {MAX_VALUES_PER_EXAMPLE:,} values.")
+        probe = self._noise(batch if batch > 0 else 2, theirs)
+        self._compare_with_runtime(network, probe, check)
+        model = self._for_any_batch(network, probe) if batch > 0 else network
+        return Arranged(model, theirs, channels_last, self), ours
 
-def runtime_session(
-    path: Path, outputs: list[str] | None = None
-) -> Callable[[Tensor], list[Tensor]]:
-    """Return the function that runs the file in onnxruntime, on the CPU."""
-    runtime = require("onnxruntime", "onnx")
-    options = runtime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-    session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    def _noise(self, count: int, shape: Sequence[int]) -> Tensor:
+        noise = torch.rand(count, *shape, generator=torch.Generator().manual_seed(count))
+        return (noise * BRIGHTEST_BYTE if self.takes_bytes else noise).to(self.dtype)
 
-    def run(inputs: Tensor) -> list[Tensor]:
-        results = session.run(outputs, {session.get_inputs()[0].name: inputs.numpy()})
-        return [torch.from_numpy(np.asarray(each)) for each in results]
+    def _unsquashed(self, network: Network, inputs: Tensor, watch: Watch | None = None) -> Tensor:
+        """Run the network, and return its scores before any final softmax or sigmoid."""
+        found = {network.source: inputs}
 
-    return run
+        def keep(step: Any, operands: Any, results: Any) -> None:
+            if watch:
+                watch(step, operands, results)
+            if self.scores.unsquashed in step.node.outputs:
+                found.update(zip(step.node.outputs, results, strict=False))
+
+        network(inputs, keep)
+        return torch.as_tensor(found[self.scores.unsquashed])
+
+    def _compare_with_runtime(self, network: Network, probe: Tensor, check: NodeCheck) -> None:
+        ours = self._unsquashed(network, probe, check)
+        try:
+            session = runtime_session(self.for_runtime, self.path.parent)
+            (theirs,) = session.run(None, {self.source.name: probe.numpy()})
+        except Exception as error:  # onnxruntime's errors share no narrower class.
+            what = f"our reading of its {', '.join(check.unchecked)}" if check.unchecked else None
+            message = (
+                f"onnxruntime cannot run {self.path}, so {what or 'the wiring of its nodes'} is "
+                f"unchecked: {first_line(error)}"
+            )
+            warnings.warn(message, MargraveWarning, stacklevel=2)
+            return
+        if not agree(ours, torch.tensor(theirs), lambda: self._unsquashed(network, nudge(probe))):
+            raise InputError("margrave and onnxruntime compute different logits from it.")
+
+    def _for_any_batch(self, network: Network, probe: Tensor) -> nn.Module:
+        """Lift a fixed batch size if that gives the same scores, and the same differences."""
+        in_pieces = InPieces(network, len(probe))
+        freed = copy.deepcopy(network, {id(each): each for each in network.parameters()})
+        inputs = self._noise(3 * len(probe), probe.shape[1:])
+        pieces = [self._unsquashed(network, piece) for piece in inputs.split(len(probe))]
+        try:
+            freed.free_the_batch(probe)
+            theirs = torch.cat([each.reshape(len(probe), -1) for each in pieces])
+            ours = self._unsquashed(freed, inputs).reshape(theirs.shape)
+            final = freed(inputs)
+            rows = final.flatten(1) if final.ndim > 1 else final[:, None]
+            # What all examples share, such as a large bias, must not hide how they differ.
+            gap, spread = (ours - theirs).abs().max(), (theirs - theirs[0]).abs().max()
+            rounding = 64 * torch.finfo(theirs.dtype).eps * theirs.abs().max()
+            works = gap <= 1e-2 * spread + rounding and agree(rows, in_pieces(inputs))
+        except (InputError, RuntimeError, IndexError):
+            works = False
+        return freed if works else in_pieces
 
 
 def _load(path: Path) -> Any:
+    """Return the model without its external weights, once they are known to be in its folder."""
     onnx = require("onnx", "onnx")
     proto = onnx.load(path, format="protobuf", load_external_data=False)
     if not proto.graph.node:
         raise InputError(f"{path} holds no ONNX graph.")
-    names = [name for node in proto.graph.node for name in node.output if name]
-    names += [each.name for each in proto.graph.initializer]
-    if len(set(names)) < len(names):
-        raise InputError(f"{path} is damaged: it gives one name to two values.")
     if proto.functions:
         proto = require("onnx.inliner", "onnx").inline_local_functions(proto)
+    stored = [each.name for each in proto.graph.initializer]
+    known = {*stored, *(each.name for each in proto.graph.input), ""}
+    if len(set(stored)) < len(stored):
+        raise InputError(f"{path} is damaged: it gives one name to two values.")
+    known.update(each.values.name for each in proto.graph.sparse_initializer)
+    for node in proto.graph.node:
+        if absent := set(node.input) - known:
+            raise InputError(f"{path} is damaged: it uses {min(absent)} before it computes it.")
+        for name in filter(None, node.output):
+            if name in known:
+                raise InputError(f"{path} is damaged: it gives one name to two values.")
+            known.add(name)
     constants = (each.t for node in proto.graph.node for each in node.attribute)
     for tensor in (*proto.graph.initializer, *constants):
         if onnx.external_data_helper.uses_external_data(tensor):
             location = onnx.external_data_helper.ExternalDataInfo(tensor).location
             if not (path.parent / location).resolve().is_relative_to(path.parent.resolve()):
                 raise InputError(f"{path} keeps weights in {location}, outside its own folder.")
-    onnx.load_external_data_for_model(proto, str(path.parent))
     return proto
-
-
-def _ends(graph: Any) -> tuple[Any, str]:
-    """Return the one input, and the name of the output that holds the logits."""
-    stored = {each.name for each in graph.initializer}
-    inputs = [each for each in graph.input if each.name not in stored]
-    if len(inputs) != 1 or inputs[0].type.tensor_type.elem_type not in FLOAT_TYPES:
-        names = ", ".join(each.name for each in inputs) or "none"
-        raise InputError(f"It must have one input, of floats, but has: {names}.")
-    if len(inputs[0].type.tensor_type.shape.dim) < 2:
-        raise InputError("Its input must have a batch axis and at least one more.")
-    floats = [each.name for each in graph.output if each.type.tensor_type.elem_type in FLOAT_TYPES]
-    if not floats:
-        raise InputError("It has no output of floats to take as the logits.")
-    return inputs[0], "logits" if "logits" in floats else floats[0]
 
 
 def _shapes(
@@ -168,39 +261,3 @@ def _shapes(
         return ours, tuple(declared), False
     wanted = ", ".join(str(side) if side > 0 else "any" for side in declared)
     raise InputError(f"It takes inputs of shape ({wanted}), but the data have shape {ours}.")
-
-
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    tolerance = max(TOLERANCE, 20 * torch.finfo(theirs.dtype).eps) * max(
-        1, float(theirs.abs().max())
-    )
-    return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=0, atol=tolerance)
-
-
-def _compare_with_runtime(network: Network, probe: Tensor, path: Path) -> None:
-    for name, weight in network.named_parameters():
-        if weight.isnan().any():
-            raise InputError(f"The weight {name} holds NaN.")
-    ours = network(probe)
-    require("onnxruntime", "onnx")
-    try:
-        (theirs,) = runtime_session(path, [network.output])(probe)
-    except Exception as error:  # onnxruntime's errors share no narrower class.
-        reason = str(error).strip().partition("\n")[0]
-        message = f"onnxruntime cannot run {path}, so our reading of it is unchecked: {reason}"
-        warnings.warn(message, MargraveWarning, stacklevel=2)
-        return
-    if not _agree(ours, theirs):
-        raise InputError("margrave and onnxruntime compute different logits from it.")
-
-
-def _for_any_batch(network: Network, probe: Tensor) -> nn.Module:
-    in_pieces, freed = InPieces(network, len(probe)), copy.deepcopy(network)
-    others = _noise(len(probe) + 2, probe.shape[1:], probe.dtype)
-    try:
-        freed.free_the_batch(probe)
-        logits = freed(others)
-        works = _agree(logits.flatten(1) if logits.ndim > 1 else logits[:, None], in_pieces(others))
-    except (RuntimeError, IndexError):
-        works = False
-    return freed if works else in_pieces
