@@ -1,6 +1,8 @@
 """Run a user's model and leave it as it was."""
 
-from collections.abc import Callable, Iterator
+import re
+import warnings
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 
@@ -8,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from margrave.core.caching import constant_weights
-from margrave.core.devices import own_random_state
-from margrave.core.errors import InputError
+from margrave.core.devices import is_out_of_memory, own_random_state
+from margrave.core.errors import InputError, MargraveError, MargraveWarning
+from margrave.core.outputs import forget_head, head_of
+from margrave.core.outputs import logits_of as logits_of
 from margrave.core.precision import full_precision, ieee_float32
 
 
@@ -34,28 +38,43 @@ def to_model(inputs: Tensor, model: nn.Module) -> Tensor:
     return inputs.to(device=device, dtype=dtype)
 
 
-def logits_of(model: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    """Return ``(batch, classes)`` logits. A single logit s stands for the pair (0, s)."""
-    logits = model(inputs.clone())  # A model may work in place.
-    if not isinstance(logits, Tensor) or logits.ndim not in (1, 2) or len(logits) != len(inputs):
-        got = (
-            f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
-        )
-        raise InputError(f"The model must return one row of logits per input, but gave {got}.")
-    if logits.ndim == 1 or logits.shape[1] == 1:
-        return nn.functional.pad(logits.reshape(-1, 1), (1, 0))
-    return logits
-
-
 def count_classes(model: nn.Module, inputs: Tensor) -> int:
-    """Try the model on two inputs, so that a wrong input shape is a clear error."""
-    with judging(model), torch.no_grad():
-        try:
-            return logits_of(model, to_model(inputs[:2], model)).shape[1]
-        except (RuntimeError, IndexError) as error:
-            raise InputError(
-                f"The model cannot take inputs of shape {tuple(inputs.shape[1:])}: {error}"
-            ) from error
+    """Try the model on two inputs, so that a misfit is a clear error, and announce any guess."""
+    inputs = to_model(inputs[:2], model)
+    with judging(model), torch.no_grad(), explaining_failure(model, inputs):
+        classes, head = logits_of(model, inputs).shape[1], head_of(model, inputs)
+    for guess in head.warnings:
+        warnings.warn(guess, MargraveWarning, stacklevel=1)
+    return classes
+
+
+@contextmanager
+def explaining_failure(model: nn.Module, inputs: Tensor) -> Iterator[None]:
+    """Turn the error of a model's first pass into its cause. Running out of memory stays that."""
+    try:
+        yield
+    except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
+        if isinstance(error, MargraveError) or is_out_of_memory(error):
+            raise
+        raise InputError(_cause(model, inputs, error)) from error
+
+
+def _cause(model: nn.Module, inputs: Tensor, error: Exception) -> str:
+    text = str(error).strip() or type(error).__name__
+    if isinstance(model, torch.jit.ScriptModule):
+        text = text.splitlines()[-1]  # The lines before it are a traceback.
+    if re.search(r"missing \d+ required|is missing value for argument|values to unpack", text):
+        return (
+            f"The model needs several inputs, but margrave gives it one tensor ({text}). Wrap it "
+            "in a module that takes one tensor, and splits it or supplies the other arguments."
+        )
+    if re.search(r"'indices' to have one of|tensors used as indices must be", text):
+        return (
+            "The model looks its inputs up as whole numbers, such as tokens or category codes, "
+            "and those cannot be changed by a small amount. Judge the part of the model after "
+            "the embedding, with the embedded vectors as inputs."
+        )
+    return f"The model cannot take inputs of shape {tuple(inputs.shape[1:])}: {text}"
 
 
 @contextmanager
@@ -77,6 +96,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 def judging(model: nn.Module) -> Iterator[None]:
     """Evaluate at full precision with constant weights; restore modes, buffers and random state."""
     device, _ = placement(model)
+    forget_head(model)
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
         with (
