@@ -1,22 +1,29 @@
 """Certify examples: the global bound first, then local bounds on what it leaves open."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from margrave.certificates.caveats import outside_level_two, reduced_modes, vacuous_bound
 from margrave.certificates.local import LocalProver
-from margrave.certificates.radii import Prover
+from margrave.certificates.radii import ENTRIES_AT_ONCE, Prover
 from margrave.certificates.record import GLOBAL, UNPROVED, Certificate
 from margrave.certificates.screening import quickly_broken
 from margrave.core import collectives
+from margrave.core.baselines import baseline_warnings
+from margrave.core.devices import in_smaller_batches
 from margrave.core.errors import InputError
+from margrave.core.identity import model_identity
 from margrave.core.judging import judging
 from margrave.core.progress import progress
 from margrave.core.threat import Effort, Threat, check_effort, check_threat
+from margrave.data.identity import examples_identity
 from margrave.data.split import Split, as_split
-from margrave.lipschitz.bound import Bound, bound_of
+from margrave.lipschitz.bound import bound_of
 
 
 def certify(
@@ -31,16 +38,16 @@ def certify(
 
     "quick" uses the global Lipschitz bound alone; "default" and "complete" add local bounds.
     At ``level`` 1 the claim is about the stored weights in exact arithmetic. Level 2 also
-    subtracts the worst rounding of the model's own float type.
+    subtracts the worst rounding of the model's own float types.
     """
     return certify_unrefuted(model, as_split(examples), threat, effort=effort, level=level)
 
 
 def predict(
-    model: nn.Module, inputs: Tensor, threat: Threat, *, effort: Effort = "default"
+    model: nn.Module, inputs: Tensor | Split, threat: Threat, *, effort: Effort = "default"
 ) -> Certificate:
     """Certify the model's own answers: the labels of the result are its predictions."""
-    split = as_split((inputs, torch.zeros(len(inputs))))
+    split = as_split(inputs if isinstance(inputs, Split) else (inputs, torch.zeros(len(inputs))))
     return certify_unrefuted(model, split, threat, effort=effort, labelled=False)
 
 
@@ -53,53 +60,54 @@ def certify_unrefuted(
     level: int = 1,
     labelled: bool = True,
     refute: Callable[[Certificate], Tensor] | None = None,
+    identities: tuple[str, str] | None = None,
 ) -> Certificate:
     """``refute`` takes the place of the quick attack that spares local bounds the broken examples.
 
     Every process calls it once, with the global certificate; it returns a mask of those examples.
+    ``identities`` are those of the model and the examples, if the caller has them already.
     """
     check_effort(effort)
     if level not in (1, 2):
         raise InputError(f"level must be 1 (exact arithmetic) or 2 (as executed), not {level!r}.")
     check_threat(threat)
-    for inputs, _ in split.batches(4096):
+    for inputs, _ in split.batches(max(1, ENTRIES_AT_ONCE // max(1, math.prod(split.input_shape)))):
         threat.check(inputs)
     collectives.join()
+    modes = reduced_modes(model)  # They are switched off from here on.
     # The searches need gradients, whatever mode the caller is in.
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        prover = Prover(model, split.input_shape, threat, effort, level)
-        split.check_labels(prover.classes)
-        certificate, finite = _globally(prover, split, effort, labelled)
+        prover = Prover(model, split.input_shape, threat, effort, level, inputs.dtype)
+        if labelled:
+            split.check_labels(prover.classes)
+        certificate, finite = _globally(prover, split, labelled)
+        split = split if labelled else replace(split, labels=certificate.labels)
+        subject = identities or (model_identity(model, split.input_shape), examples_identity(split))
+        warnings = [*certificate.warnings, *prover.head.warnings, *outside_level_two(prover, modes)]
+        if labelled:
+            warnings += baseline_warnings(split.labels, certificate.predictions, split.classes)
+        certificate = replace(
+            certificate,
+            warnings=tuple(warnings),
+            model_identity=subject[0],
+            examples_identity=subject[1],
+            class_names=split.classes,
+        )
         if effort == "quick" or not threat.radius:
             return certificate
         broken = refute(certificate) if refute else quickly_broken(prover, split, certificate)
         return LocalProver(prover, split, certificate).run(broken.cpu() | ~finite)
 
 
-def _globally(
-    prover: Prover, split: Split, effort: str, labelled: bool
-) -> tuple[Certificate, Tensor]:
+def _globally(prover: Prover, split: Split, labelled: bool) -> tuple[Certificate, Tensor]:
     """Return the global certificate, and which examples have finite logits."""
-    constants, threat, size = prover.constants, prover.threat, prover.batch_size
-    # Whole batches are shared out, so that rounding does not depend on the number of processes.
-    starts = range(0, len(split), size)
-    starts = starts[collectives.share(len(starts))]
-    results = []
-    with judging(prover.model), torch.no_grad(), progress("Certifying", len(starts)) as advance:
-        for start in starts:
-            margins = prover.margins(split.batch(slice(start, start + size))[0])
-            each = prover.radii(margins, constants)
-            results.append(
-                (margins.predictions, each.amin(1), each <= threat.radius, margins.finite)
-            )
-            advance(1)
-    results = [batch for part in collectives.gather(results) for batch in part]
+    threat, shares = prover.threat, collectives.gather(_my_share(prover, split))
     predictions, radii, open_classes, finite = (
-        torch.cat(column) for column in zip(*results, strict=True)
+        shares[0] if len(shares) == 1 else map(torch.cat, zip(*shares, strict=True))
     )
     labels = split.labels.cpu() if labelled else predictions
     wrong = predictions != labels
-    open_classes = (open_classes | wrong[:, None]).scatter(1, labels[:, None], False)
+    open_classes.masked_fill_(wrong[:, None], True).scatter_(1, labels[:, None], False)
     proved = ~wrong & (radii > threat.radius)
     bound = bound_of(prover.analysis)
     vacuous = threat.radius > 0 and float(radii.max()) <= threat.radius / 10
@@ -112,25 +120,36 @@ def _globally(
         open_classes=open_classes,
         method=tuple(GLOBAL if each else UNPROVED for each in proved.tolist()),
         bound=bound,
-        effort=effort,
+        effort=prover.effort,
         level=prover.level,
         hash=prover.captured.digest,
         vacuous=vacuous,
-        warnings=(_vacuous(prover, bound, float(radii.max()), effort),) if vacuous else (),
+        warnings=(vacuous_bound(prover, bound, float(radii.max())),) if vacuous else (),
     )
     return certificate, finite
 
 
-def _vacuous(prover: Prover, bound: Bound, best: float, effort: str) -> str:
-    largest = sorted(bound.ledger, key=lambda entry: -entry.norm)[:3]
-    factors = ", ".join(f"{entry.layer} ({entry.norm:.3g})" for entry in largest)
-    advice = ["train or fine-tune with the CRM term, or use orthogonal layers (bronet)"]
-    if effort == "quick":
-        advice.append('use effort "default", which adds local bounds')
-    if prover.level == 2:
-        advice.append("use level 1 or a float64 model")
-    return (
-        f"The global Lipschitz bound, {bound.value:.4g}, is true but vacuous at {prover.threat}: "
-        f"its best radius is {best:.3g}. Its largest factors: {factors}. To prove more, "
-        f"{'; or '.join(advice)}."
-    )
+def _my_share(prover: Prover, split: Split) -> tuple[Tensor, ...]:
+    """Return this process's predictions, radii, open classes and marks of finite logits."""
+    constants, size = prover.constants, prover.batch_size
+    # Whole batches are shared out, so that rounding does not depend on the number of processes.
+    batches = collectives.share(-(-len(split) // size))
+    first = batches.start * size
+    count = min(batches.stop * size, len(split)) - first
+    # Small results kept between large batches would fragment the heap, which then keeps growing.
+    predictions = torch.empty(count, dtype=torch.long)
+    radii = torch.empty(count, dtype=torch.float64)
+    open_classes = torch.empty(count, prover.classes, dtype=torch.bool)
+    finite = torch.empty(count, dtype=torch.bool)
+
+    def prove(part: slice) -> int:
+        margins = prover.margins(split.batch(slice(first + part.start, first + part.stop))[0])
+        each = prover.radii(margins, constants)
+        predictions[part], finite[part] = margins.predictions, margins.finite
+        radii[part], open_classes[part] = each.amin(1), each <= prover.threat.radius
+        return len(each)
+
+    with judging(prover.model), torch.no_grad(), progress("Certifying", count) as advance:
+        for done in in_smaller_batches(prove, count, size):
+            advance(done)
+    return predictions, radii, open_classes, finite

@@ -1,5 +1,6 @@
 """Radii from the global bound: each margin, less its rounding, over its pair's constant."""
 
+import copy
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,14 +8,17 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from margrave.core.judging import logits_of, placement, to_model
+from margrave.core.judging import judging, to_model
+from margrave.core.outputs import head_of, outputs_of
+from margrave.core.ranges import Ranges
 from margrave.core.threat import Threat
 from margrave.graph.capture import capture, check_agreement
+from margrave.graph.decision import Decision, decision, own_scores
 from margrave.graph.folding import folded
 from margrave.graph.rounding import UNIT, lengths, up
 from margrave.lipschitz.analysis import Analysis, Granularity, Method
-from margrave.lipschitz.evaluation import evaluation_errors
-from margrave.lipschitz.pairs import scaled
+from margrave.lipschitz.evaluation import Arithmetic, evaluation_errors
+from margrave.lipschitz.pairs import MOST_CLASSES_TABLED, PairsByRow, scaled
 
 ENTRIES_AT_ONCE = 2**21
 
@@ -33,7 +37,10 @@ class Margins:
 
 
 class Prover:
-    """A model's frozen graph and constants, measured in the units of one threat."""
+    """A model's frozen graph and constants, measured in the units of one threat.
+
+    ``input_type`` is that of the user's inputs, in which a model without weights computes.
+    """
 
     def __init__(
         self,
@@ -42,30 +49,55 @@ class Prover:
         threat: Threat,
         effort: str = "default",
         level: int = 1,
+        input_type: torch.dtype = torch.float32,
     ) -> None:
-        self.model, self.threat, self.level = model, threat, level
+        self.model, self.threat, self.effort, self.level = model, threat, effort, level
         self.captured = capture(model, input_shape)
         self.units = threat.units(torch.zeros((), dtype=torch.float64))
-        graph = self.captured.decision()
-        self.graph = graph if threat.scale is None else folded(graph.in_units(self.units))
-        self.analysis = Analysis(self.graph, effort)
+        # An l∞ ball of radius r lies in the l2 ball of radius r√d.
+        self.stretch = up(math.sqrt(math.prod(input_shape))) if threat.norm == "linf" else 1.0
+        probes = to_model(torch.zeros(2, *input_shape, dtype=input_type), model)
+        self.executed: Arithmetic | None = None
+        with judging(model), torch.no_grad():
+            self.head = head_of(model, probes)
+            if level == 2:
+                with Ranges(probes) as ranges:
+                    outputs_of(model, probes)
+                self.executed = Arithmetic.of(ranges.types)
+        self._use(decision(self.captured, self.head.boundary, self.executed and self.executed.unit))
+
+    def _use(self, scores: Decision) -> None:
+        graph, self.slack = scores.graph, scores.slack
+        self.graph = graph if self.threat.scale is None else folded(graph.in_units(self.units))
+        self.analysis = Analysis(self.graph, self.effort)
         self.classes = graph.nodes[-1].size
-        self.dtype = placement(model)[1] or torch.float32
         widest = max(node.size for node in graph.nodes)
         self.batch_size = min(1000, max(16, ENTRIES_AT_ONCE // widest))
-        # An l∞ ball of radius r lies in the l2 ball of radius r√d.
-        self.stretch = up(math.sqrt(graph.nodes[0].size)) if threat.norm == "linf" else 1.0
+        self._scores = graph
+
+    def of_outputs(self) -> "Prover":
+        """Return a prover of the model's outputs themselves, with its final softmax or sigmoid."""
+        scores = own_scores(self.captured, self.head.boundary)
+        if scores.graph.digest == self._scores.digest:
+            return self
+        other = copy.copy(self)
+        vars(other).pop("constants", None)
+        other._use(scores)
+        return other
 
     def table(self, method: Method = "least", granularity: Granularity = "pairwise") -> Tensor:
         """Return the most that z_i - z_j can change per unit of the threat's norm."""
         return scaled(self.analysis.pairs(method, granularity), self.stretch).fill_diagonal_(0)
 
     @cached_property
-    def constants(self) -> Tensor:
-        return self.table()
+    def constants(self) -> Tensor | PairsByRow:
+        """The table, or with very many classes something that gives its rows on demand."""
+        if self.classes <= MOST_CLASSES_TABLED:
+            return self.table()
+        return self.analysis.pairs_by_row(self.stretch)
 
     def points(self, inputs: Tensor) -> Tensor:
-        """Return raw inputs as the graph takes them."""
+        """Return raw inputs as the graph takes them: never rounded to the model's type."""
         return (inputs.detach().cpu().double() / self.units).flatten(1)
 
     def margins(self, inputs: Tensor) -> Margins:
@@ -74,41 +106,45 @@ class Prover:
         for logits in self.graph.values(self.points(inputs)):
             sizes.append(lengths(logits))
         given = to_model(inputs, self.model)
-        theirs = logits_of(self.model, given).cpu()
-        raw = theirs[:, -self.captured.nodes[-1].size :]
-        unchanged = (
-            raw.shape == logits.shape and self.captured.nodes[-1].op is self.graph.nodes[-1].op
-        )
-        ours = logits if unchanged else self.captured(given.cpu().double())
-        check_agreement(self.captured, given, raw, ours.reshape(raw.shape))
-        predictions = theirs.nan_to_num(-math.inf).argmax(1)
-        error = self._errors(sizes, torch.float64)[-1]
+        theirs = outputs_of(self.model, given).cpu()
+        is_output = self.captured.nodes[-1].op is self.graph.nodes[-1].op
+        is_rounded = torch.promote_types(given.dtype, inputs.dtype) != given.dtype
+        ours = logits if is_output and not is_rounded else self.captured(given.cpu().double())
+        check_agreement(self.captured, given, theirs, ours.reshape(theirs.shape))
+        # Margins are those of the class that the model reports. Where rounding made it pick
+        # another than exact arithmetic does, they are negative, and nothing is proved.
+        predictions = self.head.scores(theirs).nan_to_num(-math.inf).argmax(1)
+        error = self._errors(sizes)[-1]
         gaps = logits.gather(1, predictions[:, None]) - logits
         lower = gaps - 4 * UNIT * gaps.abs() - 1.5 * error[:, None]
         finite = theirs.isfinite().all(1)
         lower = torch.where(finite[:, None] & lower.isfinite(), lower, -math.inf)
         return Margins(predictions, lower, finite, sizes)
 
-    def radii(self, margins: Margins, constants: Tensor) -> Tensor:
+    def radii(self, margins: Margins, constants: Tensor | PairsByRow) -> Tensor:
         """Return ``(batch, classes)`` radii within which each class loses to the prediction."""
-        radii = _quotients(margins.lower, margins.predictions, constants)
+        slopes = constants[margins.predictions]
+        radii = _quotients(margins.lower - self.slack, margins.predictions, slopes)
         if self.level == 1:
             return radii
-        # The allowance must hold on the whole ball, which the level 1 radius contains.
+        # The allowance must hold on the whole ball, which the radius so far contains.
         reach = radii.amin(1).clamp(max=1e6 * max(1.0, self.threat.radius))
         lower = margins.lower - self.allowance(margins.sizes, reach)[:, None]
-        return _quotients(lower, margins.predictions, constants).minimum(reach[:, None])
+        return _quotients(lower, margins.predictions, slopes).minimum(reach[:, None])
 
     def allowance(self, sizes: list[Tensor], radii: Tensor) -> Tensor:
-        """Bound what the model's own rounding can take from a margin anywhere within ``radii``."""
+        """Return the margin that must be left anywhere within ``radii``.
+
+        That is the head's slack, and at level 2 what the model's own rounding can take.
+        """
         if self.level == 1:
-            return torch.zeros_like(radii)
-        errors = self._errors(sizes, torch.float64)
+            return torch.full_like(radii, self.slack)
+        errors = self._errors(sizes)
         reached = [
             (size + error + radii * self.stretch * bound) * (1 + 8 * UNIT)
             for size, error, bound in zip(sizes, errors, self.analysis.bounds(), strict=True)
         ]
-        return 1.4143 * self._errors(reached, self.dtype)[-1]
+        return 1.4143 * (self._errors(reached, self.executed)[-1] + self.slack)
 
     def allowance_at(self, inputs: Tensor) -> Tensor:
         """Return the allowance over the threat's whole ball."""
@@ -116,11 +152,11 @@ class Prover:
         values = self.graph.values(self.points(inputs)) if self.level == 2 else ()
         return self.allowance([lengths(value) for value in values], radii)
 
-    def _errors(self, sizes: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    def _errors(self, sizes: list[Tensor], executed: Arithmetic | None = None) -> list[Tensor]:
         analysis = self.analysis
-        return evaluation_errors(self.graph, analysis.gains, analysis.shortcuts, sizes, dtype)
+        return evaluation_errors(self.graph, analysis.gains, analysis.shortcuts, sizes, executed)
 
 
-def _quotients(lower: Tensor, predictions: Tensor, constants: Tensor) -> Tensor:
-    radii = torch.where(lower > 0, lower / constants[predictions] * (1 - 8 * UNIT), 0.0)
-    return radii.scatter(1, predictions[:, None], math.inf)
+def _quotients(lower: Tensor, predictions: Tensor, slopes: Tensor) -> Tensor:
+    radii = torch.where(lower > 0, lower / slopes * (1 - 8 * UNIT), 0.0)
+    return radii.scatter_(1, predictions[:, None], math.inf)

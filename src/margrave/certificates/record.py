@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from margrave.core.errors import InputError
+from margrave.core.figures import percent
 from margrave.core.files import check_version
 from margrave.core.threat import Threat
 from margrave.lipschitz.bound import Bound, Entry
 
-VERSION = 1
+VERSION = 2
 GLOBAL, UNPROVED = "global", "none"
 
 
@@ -25,7 +27,9 @@ class Certificate:
     each certified example: "global", or the local "linear", "quadratic" or "semidefinite".
     Others have "none".
     ``level`` 1 is about exact arithmetic on the stored weights, and 2 covers the model's own
-    rounding too. ``hash`` identifies the graph and weights.
+    rounding too. ``hash`` identifies the frozen graph that the proof is about.
+    ``model_identity`` and ``examples_identity`` name its subject by content; a certificate that
+    was stored in version 1 has neither.
     """
 
     threat: Threat
@@ -41,6 +45,9 @@ class Certificate:
     hash: str
     vacuous: bool = False
     warnings: tuple[str, ...] = ()
+    model_identity: str | None = None
+    examples_identity: str | None = None
+    class_names: tuple[str, ...] | None = None
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -67,8 +74,9 @@ class Certificate:
     def __repr__(self) -> str:
         return (
             f"Certificate({len(self.labels)} examples at {self.threat}: "
-            f"clean {self.clean_accuracy:.2%}, certified {self.certified_accuracy:.2%}, "
-            f"by the global bound {self.global_certified_accuracy:.2%}"
+            f"clean {percent(self.clean_accuracy)}, "
+            f"certified {percent(self.certified_accuracy, 'down')}, "
+            f"by the global bound {percent(self.global_certified_accuracy, 'down')}"
             f"{', which is vacuous' if self.vacuous else ''})"
         )
 
@@ -86,6 +94,9 @@ class Certificate:
             "effort": self.effort,
             "level": self.level,
             "hash": self.hash,
+            "model_identity": self.model_identity,
+            "examples_identity": self.examples_identity,
+            "class_names": self.class_names and list(self.class_names),
             "bound": self.bound.value,
             "vacuous": self.vacuous,
             "warnings": list(self.warnings),
@@ -97,7 +108,7 @@ class Certificate:
             "global_radii": self.global_radii.tolist(),
             "method": list(self.method),
             # One hexadecimal number an example, bit j for class j, keeps 1,000 classes small.
-            "open_classes": [_packed(row) for row in self.open_classes.tolist()],
+            "open_classes": _packed(self.open_classes),
         }
 
     @classmethod
@@ -108,15 +119,14 @@ class Certificate:
                 Entry(row["layer"], row["operator"], float(row["norm"]), float(row["bound"]))
                 for row in record["ledger"]
             )
-            masks = [int(text, 16) for text in record["open_classes"]]
-            rivals = range(record["classes"])
+            names = record.get("class_names")
             return cls(
                 threat=Threat.from_record(record["threat"]),
                 labels=torch.tensor(record["labels"]),
                 predictions=torch.tensor(record["predictions"]),
                 radii=_floats(record["radii"]),
                 global_radii=_floats(record["global_radii"]),
-                open_classes=torch.tensor([[bool(m >> j & 1) for j in rivals] for m in masks]),
+                open_classes=_unpacked(record["open_classes"], record["classes"]),
                 method=tuple(record["method"]),
                 bound=Bound(float(record["bound"]), tuple(record["input_shape"]), ledger),
                 effort=record["effort"],
@@ -124,13 +134,26 @@ class Certificate:
                 hash=record["hash"],
                 vacuous=record["vacuous"],
                 warnings=tuple(record["warnings"]),
+                model_identity=record.get("model_identity"),
+                examples_identity=record.get("examples_identity"),
+                class_names=names and tuple(names),
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise InputError(f"The certificate is damaged: {error!r}.") from error
 
 
-def _packed(flags: list[bool]) -> str:
-    return f"{sum(1 << j for j, flag in enumerate(flags) if flag):x}"
+def _packed(flags: Tensor) -> list[str]:
+    rows = np.packbits(flags.numpy(), axis=1, bitorder="little")
+    return [f"{int.from_bytes(row.tobytes(), 'little'):x}" for row in rows]
+
+
+def _unpacked(masks: list[str], classes: int) -> Tensor:
+    width = -(-classes // 8)
+    packed = b"".join(int(mask, 16).to_bytes(width, "little") for mask in masks)
+    rows = np.frombuffer(packed, np.uint8).reshape(len(masks), width)
+    return torch.from_numpy(
+        np.unpackbits(rows, axis=1, count=classes, bitorder="little").view(bool)
+    )
 
 
 def _floats(values: list[float | str]) -> Tensor:

@@ -1,5 +1,8 @@
 """A short attack, so that no local bound is spent on an example that is not robust."""
 
+import warnings
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -7,7 +10,9 @@ from margrave.attacks.pgd import PGD
 from margrave.certificates.radii import Prover
 from margrave.certificates.record import Certificate
 from margrave.core import collectives
-from margrave.core.judging import judging, logits_of, to_model
+from margrave.core.devices import in_smaller_batches
+from margrave.core.errors import MargraveWarning
+from margrave.core.judging import judging, logits_of, placement, to_model
 from margrave.core.progress import progress
 from margrave.data.split import Split
 
@@ -17,18 +22,25 @@ def quickly_broken(prover: Prover, split: Split, certificate: Certificate) -> Te
     attack = PGD(steps=20, loss="margin", start="none", stop_after=0)
     correct = certificate.predictions == certificate.labels
     rows = (correct & ~certificate.certified).nonzero()[:, 0]
-    batches, found = rows.split(min(prover.batch_size, 256)) if len(rows) else (), []
-    model, mine = prover.model, batches[collectives.share(len(batches))]
-    with judging(model), progress("Screening", len(mine)) as advance:
-        for batch in mine:
-            inputs = to_model(split.batch(batch)[0], model)
-            labels = certificate.labels[batch].to(inputs.device)
-            points = attack(
-                model, inputs, labels, prover.threat, generator=torch.Generator()
-            ).points
-            with torch.no_grad():
-                found += batch[(logits_of(model, points).argmax(1) != labels).cpu()].tolist()
-            advance(1)
+    model, size = prover.model, min(prover.batch_size, 256)
+    batches = collectives.share(-(-len(rows) // size))
+    mine = rows[batches.start * size : batches.stop * size]
     broken = torch.zeros(len(split), dtype=torch.bool)
-    broken[[row for part in collectives.gather(found) for row in part]] = True
-    return broken
+
+    def screen(part: slice) -> int:
+        batch = mine[part]
+        inputs = split.batch(batch)[0].to(placement(model)[0])
+        labels = certificate.labels[batch].to(inputs.device)
+        found = attack(model, inputs, labels, prover.threat, generator=torch.Generator())
+        with torch.no_grad():
+            answers = logits_of(model, to_model(found.points, model)).argmax(1)
+        broken[batch] = (answers != labels).cpu()
+        return len(batch)
+
+    # Weights that were made under inference mode cannot take part in a backward pass.
+    if not any(each.is_inference() for each in chain(model.parameters(), model.buffers())):
+        with judging(model), progress("Screening", len(mine)) as advance, warnings.catch_warnings():
+            warnings.simplefilter("ignore", MargraveWarning)  # A weak attack costs only time here.
+            for done in in_smaller_batches(screen, len(mine), size):
+                advance(done)
+    return torch.stack(collectives.gather(broken)).any(0)

@@ -72,7 +72,7 @@ def write_export(model: nn.Module, about: About, path: Path, *, radius_output: b
     )
 
     def finished(network: nn.Module) -> nn.Module:
-        return WithRadius(network, prover.constants) if radius_output and prover else network
+        return WithRadius(network, prover) if radius_output and prover else network
 
     outputs = ["logits", "radius"] if radius_output else ["logits"]
     replace_fourier_layers(plain, file_format.Fourier)

@@ -14,7 +14,7 @@ from margrave.lipschitz.gains import measure
 from margrave.lipschitz.linearised import Linearised
 from margrave.lipschitz.liplt import Reach, Shortcut, linear_reach, node_bounds
 from margrave.lipschitz.multipliers import residual_shortcuts
-from margrave.lipschitz.pairs import backward_table, ellipsoid_table
+from margrave.lipschitz.pairs import PairsByRow, backward_table, ellipsoid_table
 from margrave.lipschitz.patterns import find_shortcuts
 from margrave.lipschitz.products import Budget, measured_products
 
@@ -75,3 +75,7 @@ class Analysis:
         if granularity == "pairwise" and method in ("eclipse", "least") and self._eclipse[1]:
             table = torch.fmin(table, ellipsoid_table(self._eclipse[1], bounds))
         return table.fill_diagonal_(0)
+
+    def pairs_by_row(self, stretch: float = 1.0) -> PairsByRow:
+        """Return looser bounds of z_i - z_j, times ``stretch``, that need no ``(K, K)`` table."""
+        return PairsByRow(self._network, self.bounds(), stretch)

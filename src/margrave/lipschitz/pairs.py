@@ -6,12 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from margrave.graph.operators import Nonlinear
-from margrave.graph.rounding import TINY, UNIT, gamma, length, product, total
+from margrave.graph.maps import Gather, Scale
+from margrave.graph.operators import Affine, Nonlinear
+from margrave.graph.rounding import TINY, UNIT, gamma, length, lengths, product, total, up
 from margrave.lipschitz.eclipse import Ellipsoid
 from margrave.lipschitz.linearised import Linearised, Rows
 from margrave.lipschitz.liplt import WINDOW, anchors, rest_bound
 
+# Beyond this many classes, no table of all their pairs is made.
+MOST_CLASSES_TABLED = 2048
 MOST_ENTRIES = 4 * 10**7
 MOST_OPERATIONS = 3e11
 ROUNDED_UP = 1 + 8 * UNIT
@@ -47,6 +50,59 @@ def backward_table(
     return best if index == 0 else torch.fmin(best, rests)
 
 
+class PairsByRow:
+    """Bounds of z_i - z_j for too many classes to table, computed for the classes i asked for.
+
+    Each is ``‖w_i - w_j‖`` for the rows w of the last layer, times the bound of all before it,
+    and times ``stretch``.
+    """
+
+    def __init__(self, network: Linearised, bounds: Sequence[float], stretch: float) -> None:
+        self._classes = network.graph.nodes[-1].size
+        self._overall = product(up(math.sqrt(2)), bounds[-1], stretch)
+        self._rows: Tensor | None = None
+        if head := _last_layer(network):
+            start, rows = head
+            self._rows, self._error = _centred(rows)
+            self._squares = torch.einsum("kh,kh->k", self._rows, self._rows)
+            self._factor = product(bounds[start], stretch)
+
+    def __len__(self) -> int:
+        return self._classes
+
+    def __getitem__(self, classes: Tensor) -> Tensor:
+        """Return ``(len(classes), K)`` bounds. A class's bound against itself is not 0."""
+        overall = torch.tensor(self._overall, dtype=torch.float64)
+        if self._rows is None:
+            return overall.expand(len(classes), self._classes)
+        sums = self._squares[classes, None] + self._squares
+        gram, terms = self._rows[classes] @ self._rows.T, self._rows.shape[1] + 8
+        distances = (_from_gram(sums, gram, 0.0, terms) + self._error) * ROUNDED_UP
+        return scaled(distances, self._factor).minimum(overall)
+
+    def shares(self) -> Tensor:
+        """Return one number for each class, such that those of two classes add up to a bound."""
+        if self._rows is None:
+            return torch.full((self._classes,), self._overall / 2, dtype=torch.float64)
+        return scaled((lengths(self._rows) + self._error) * ROUNDED_UP, self._factor)
+
+
+def _last_layer(network: Linearised) -> tuple[int, Rows] | None:
+    """Return the input of the last layer with weights, and the matrix from there to the logits."""
+    nodes, index = network.graph.nodes, network.graph.last
+    while isinstance(op := nodes[index].op, Affine):
+        index = nodes[index].inputs[0]
+        if isinstance(op.map, Gather | Scale):
+            continue
+        if nodes[index].size * max(node.size for node in nodes[index:]) > MOST_ENTRIES:
+            return None
+        for reached, rows in network.push(index, Rows.identity(nodes[index].size)):
+            if reached == network.graph.last:
+                return index, Rows(rows.values.T, rows.error)
+        return None
+    return None
+
+
 def ellipsoid_table(ellipsoid: Ellipsoid, bounds: Sequence[float]) -> Tensor:
     assert ellipsoid.shape is not None
     factor = product(ellipsoid.scale, bounds[ellipsoid.start])
@@ -65,13 +121,22 @@ def _distances(rows: Rows, per_class: bool) -> Tensor:
     if per_class:
         sizes = rows.values.norm(dim=1) * (1 + gamma(terms)) + TINY + rows.error
         return (sizes[:, None] + sizes) * ROUNDED_UP
-    # A part that all rows share would cancel in the Gram matrix, taking digits with it.
-    centred = rows.values - rows.values.mean(0)
-    error = product(2, total(rows.error, product(2 * UNIT, length(centred)), TINY))
+    centred, error = _centred(rows)
     return (_gram_distances(centred @ centred.T, 0.0, terms) + error) * ROUNDED_UP
 
 
+def _centred(rows: Rows) -> tuple[Tensor, float]:
+    """Return the rows less their mean, and the error of a difference of two."""
+    # A part that all rows share would cancel in the Gram matrix, taking digits with it.
+    centred = rows.values - rows.values.mean(0)
+    return centred, product(2, total(rows.error, product(2 * UNIT, length(centred)), TINY))
+
+
 def _gram_distances(gram: Tensor, error: float, terms: int) -> Tensor:
-    sums = gram.diagonal()[:, None] + gram.diagonal()
+    return _from_gram(gram.diagonal()[:, None] + gram.diagonal(), gram, error, terms)
+
+
+def _from_gram(sums: Tensor, gram: Tensor, error: float, terms: int) -> Tensor:
+    """Bound ‖a - b‖ from the computed ‖a‖² + ‖b‖² and a·b."""
     allowance = 4 * gamma(terms) * (sums.abs() + gram.abs()) + error * ROUNDED_UP
     return ((sums - 2 * gram).clamp(min=0) + allowance).sqrt() * ROUNDED_UP
