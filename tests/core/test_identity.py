@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import register_parametrization
 
 import margrave as mg
 from margrave.core.caching import constant_weights
@@ -56,12 +57,18 @@ def hooked(gain):
     return layer
 
 
+def parametrised(gain):
+    layer = DENSE_LAYERS.build("aol", 4, 4)
+    return register_parametrization(layer, "bias", Applied(lambda self, bias: gain * bias))
+
+
 FUNCTIONS = {
     "scalar": lambda self, x: x * self.setting,
     "constant tensor": lambda self, x: x + torch.full((4,), float(self.setting)),
     "far clamp": lambda self, x: x.clamp(max=1000 + self.setting),
     "numpy": lambda self, x: torch.from_numpy(np.minimum(x.numpy(), 1000 + self.setting)),
     "noise": lambda self, x: x + self.setting * torch.randn(x.shape),
+    "numpy noise": lambda self, x: x + self.setting * np.random.rand(),
     "view": through_a_view,
     "assignment": assigned,
     "untaken branch": untaken_branch,
@@ -71,6 +78,7 @@ FAMILIES = {name: lambda n, f=f: Applied(f, n) for name, f in FUNCTIONS.items()}
     "activation": lambda n: [nn.ReLU, nn.Sigmoid][n - 1](),
     "slope": lambda n: nn.LeakyReLU(n / 10),
     "hook": hooked,
+    "parametrised layer of ours": parametrised,
     "script": lambda n: torch.jit.script(nn.Hardtanh(-1000.0, 1000.0 + n)),
 }
 

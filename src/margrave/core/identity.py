@@ -7,12 +7,14 @@ change the computation, and the names of classes and attributes do not count at 
 
 import hashlib
 import math
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import Context, ContextVar
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
@@ -106,12 +108,25 @@ def _is_lazy(module: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, module.parameters(recurse=False)))
 
 
+def _is_unaltered(module: nn.Module) -> bool:
+    """Tell our own layer from a subclass, a parametrised one, or one with a method replaced."""
+    is_ours = type(module).__module__.startswith("margrave.")
+    return is_ours and not any(map(callable, vars(module).values()))
+
+
 @contextmanager
 def _undisturbed(model: nn.Module) -> Iterator[None]:
     """Judge with fixed draws, for a model that adds noise even in evaluation mode."""
-    with judging(model):
-        seed_model(placement(model)[0], 0)
-        yield
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with judging(model):
+            seed_model(placement(model)[0], 0)
+            random.seed(0)
+            np.random.seed(0)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 class _Trace(TorchFunctionMode):
@@ -169,11 +184,12 @@ class _Trace(TorchFunctionMode):
 
         with ExitStack() as hooks:
             for layer in model.modules():
-                is_ours = not is_users(type(layer)) and "forward" not in vars(layer)
-                if is_ours and hasattr(type(layer), "declaration"):
+                if hasattr(type(layer), "declaration") and all(map(_is_unaltered, layer.modules())):
                     hooks.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
                     hooks.enter_context(layer.register_forward_hook(leave, prepend=True))
             yield
+        # The model swallowed a layer's exception, and the rest of the pass went unnoted.
+        self.is_whole &= not self._skipping
 
     def _number(self, values: Any) -> bool:
         tensors = [each for each in tree_leaves(values) if isinstance(each, Tensor)]
