@@ -58,6 +58,7 @@ def hooked(gain):
 
 
 def parametrised(gain):
+    torch.manual_seed(0)
     layer = DENSE_LAYERS.build("aol", 4, 4)
     return register_parametrization(layer, "bias", Applied(lambda self, bias: gain * bias))
 
