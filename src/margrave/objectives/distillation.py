@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from margrave.attacks.losses import pick
 from margrave.core.checks import check_range
 from margrave.core.errors import InputError
-from margrave.core.judging import count_classes, evaluation_mode, logits_of, placement
+from margrave.core.judging import count_classes, evaluation_mode, placement
+from margrave.core.outputs import unsquashed_logits
 from margrave.objectives.adversarial import divergence
 from margrave.objectives.step import TERMS, Step
 
@@ -57,4 +58,4 @@ class IAD:
 
     def _advice(self, inputs: Tensor) -> Tensor:
         with evaluation_mode(self.teacher), torch.no_grad():
-            return logits_of(self.teacher, inputs)
+            return unsquashed_logits(self.teacher, inputs)

@@ -16,7 +16,8 @@ from margrave.attacks.pursuit import Pursuit, ascend
 from margrave.attacks.region import Region
 from margrave.core.caching import constant_weights
 from margrave.core.checks import check_count, check_range
-from margrave.core.judging import evaluation_mode, logits_of
+from margrave.core.judging import evaluation_mode
+from margrave.core.outputs import unsquashed_logits
 from margrave.objectives.step import TERMS, Step
 
 
@@ -44,7 +45,7 @@ class LLR:
 
         with _one_function(step.model, step.inputs), torch.enable_grad():
             inputs = step.inputs.detach().requires_grad_()
-            losses = losses_of(logits_of(step.model, inputs))
+            losses = losses_of(unsquashed_logits(step.model, inputs))
             (gradient,) = torch.autograd.grad(losses.sum(), inputs, create_graph=True)
 
             def predicted(points: Tensor, gradient: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ class LLR:
                     [(gap, 2.5 / self.steps)] * self.steps,
                 ).points
             linear = predicted(points, gradient)
-            gaps = (losses_of(logits_of(step.model, points)) - losses - linear).abs()
+            gaps = (losses_of(unsquashed_logits(step.model, points)) - losses - linear).abs()
         step.log("linearity_gap", gaps.mean())
         return (self.weight * gaps + self.slope_weight * linear.abs()).mean()
 

@@ -10,7 +10,8 @@ from torch import Generator, Tensor, nn
 from margrave.attacks.base import Attack
 from margrave.core.caching import constant_weights
 from margrave.core.errors import InputError
-from margrave.core.judging import evaluation_mode, logits_of
+from margrave.core.judging import evaluation_mode
+from margrave.core.outputs import unsquashed_logits
 from margrave.core.registry import Registry
 from margrave.core.threat import Threat
 from margrave.lipschitz.estimates import Estimate
@@ -57,7 +58,7 @@ class Step:
 
     @cached_property
     def logits(self) -> Tensor:
-        return logits_of(self.model, self.inputs)
+        return unsquashed_logits(self.model, self.inputs)
 
     @cached_property
     def adversarial_inputs(self) -> Tensor:
@@ -74,7 +75,7 @@ class Step:
 
     @cached_property
     def adversarial_logits(self) -> Tensor:
-        return logits_of(self.model, self.adversarial_inputs)
+        return unsquashed_logits(self.model, self.adversarial_inputs)
 
     @cached_property
     def estimate(self) -> Estimate:

@@ -8,6 +8,7 @@ from torch import Generator, Tensor, nn
 from margrave.attacks.pgd import PGD
 from margrave.core import collectives
 from margrave.core.judging import judging, logits_of, to_model
+from margrave.core.outputs import unsquashed_logits
 from margrave.core.threat import Threat
 from margrave.data.split import Split
 from margrave.lipschitz.estimates import Estimator
@@ -30,7 +31,7 @@ def validate(
 
     def clean_and_estimated(inputs: Tensor, labels: Tensor) -> Tensor:
         with torch.no_grad():
-            logits = logits_of(model, inputs)
+            logits = unsquashed_logits(model, inputs)
             reach = threat.radius * estimate.pairs(labels) if estimate else 0
         return torch.stack([each.argmax(1) == labels for each in (logits, logits + reach)])
 
