@@ -15,6 +15,10 @@ class MaxMin(nn.Module):
 
     nonexpansive = True
 
+    def declaration(self) -> tuple[object, ...]:
+        """As ``Constrained.declaration``."""
+        return ("maxmin",)
+
     def forward(self, inputs: Tensor) -> Tensor:
         axis = min(1, inputs.ndim - 1)
         if inputs.shape[axis] % 2:
@@ -62,6 +66,10 @@ class L2Pool2d(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
+
+    def declaration(self) -> tuple[object, ...]:
+        """As ``Constrained.declaration``."""
+        return "l2 pool", self.size
 
     def forward(self, inputs: Tensor) -> Tensor:
         if is_captured():

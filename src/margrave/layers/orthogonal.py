@@ -110,6 +110,10 @@ class PatchConv2d(nn.Module):
         self.size = size
         self.dense: Any = DENSE_LAYERS[layer](in_channels * size**2, out_channels, bias=bias)
 
+    def declaration(self) -> tuple[object, ...]:
+        """As ``Constrained.declaration``."""
+        return "patch", self.size, self.dense.declaration()
+
     def forward(self, inputs: Tensor) -> Tensor:
         kernel = self.dense.constrained_weight().unflatten(1, (-1, self.size, self.size))
         images = pad_to_multiple(inputs, self.size)
