@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST := build/lowest
 # Torch goes first, so that pip does not pick another build for a package that needs it.
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # Tests run side by side, so each gets one thread.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test
+.PHONY: demo test gpu lowest
 
 demo: $(VENV)/.installed
 	$(BIN)/margrave run
@@ -19,6 +20,22 @@ test: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 	CUDA_VISIBLE_DEVICES= $(PYTEST) --ignore tests/devices
 	$(PYTEST) tests/devices
+
+# CIFAR10 may name a folder that holds the data, which spares the download.
+gpu: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/gpu.py $(if $(CIFAR10),--data "$(CIFAR10)")
+
+# Every dependency at its lower bound, apart from torch, in an environment of its own.
+lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	grep -oE '"[a-z0-9-]+>=[0-9.]+"' pyproject.toml | grep -vE '"(torch|hatchling)>' \
+		| sed 's/"//g; s/>=/==/' | cat constraints.txt - > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/constraints.txt torch
+	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/constraints.txt --editable ".[all]"
+	cd $(LOWEST) && bin/margrave run --out demo
+	cd $(LOWEST) && bin/margrave export demo --out demo.onnx
+	cd $(LOWEST) && bin/margrave certify demo.onnx --data digits --effort quick
+	$(LOWEST)/bin/margrave certify; test $$? -eq 2
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
