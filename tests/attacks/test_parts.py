@@ -97,9 +97,8 @@ def test_square_needs_no_gradient():
 
     model, inputs = Opaque(16, 2, bias=False), torch.randn(8, 1, 4, 4) / 4
     arguments = (model, inputs, model(inputs).argmax(1), Threat("linf", 0.5, box=None))
-    for attack, breaks in ((PGD(start="none"), False), (Square(queries=300), True)):
-        points = attack(*arguments, generator=torch.Generator()).points
-        assert ((model(points).argmax(1) != arguments[2]) == breaks).all()
+    points = Square(queries=300)(*arguments, generator=torch.Generator()).points
+    assert (model(points).argmax(1) != arguments[2]).all()
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import margrave as mg
+from margrave.auditing.batching import fitting_batch_size
 from margrave.auditing.campaign import Campaign
-from margrave.auditing.inspection import fitting_batch_size
 from margrave.core.errors import InputError
 
 THREAT = mg.Threat("l2", 0.45)
@@ -39,7 +39,7 @@ def test_a_resumed_audit_equals_a_whole_one(network, examples, brief, tmp_path, 
     whole, waves = interrupt(monkeypatch, None, *arguments, **options)
     for _ in range(2):
         assert interrupt(monkeypatch, waves // 3, *arguments, resume=file, **options) is None
-    with pytest.raises(InputError, match="other weights, examples"):
+    with pytest.raises(InputError, match=r"another seed \(0, not 1\)"):
         mg.audit(*arguments, resume=file, seed=1, **options)
     resumed, rest = interrupt(monkeypatch, None, *arguments, resume=file, **options)
     assert rest == waves - 2 * (waves // 3)

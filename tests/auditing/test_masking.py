@@ -35,6 +35,7 @@ MASKS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The attack had no gradient")
 @pytest.mark.parametrize("mask", MASKS)
 def test_masked_models_are_flagged_and_broken(network, examples, uncertified, brief, mask):
     run, flag = MASKS[mask]

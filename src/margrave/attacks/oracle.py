@@ -13,7 +13,7 @@ from margrave.attacks.gradients import tolerating_writes
 from margrave.attacks.losses import Loss, Trial
 from margrave.core.devices import is_out_of_memory
 from margrave.core.errors import InputError
-from margrave.core.judging import logits_of
+from margrave.core.outputs import Model, unsquashed_logits
 from margrave.core.tensors import precise
 
 
@@ -27,16 +27,17 @@ class Probe(NamedTuple):
 class Oracle:
     """Answers for any number of points, in batches of at most ``batch_size``.
 
-    Points are rounded to ``dtype`` as they enter the model. For a random model every answer is
-    the mean of ``draws`` passes, and ``jitter`` is how far one draw may move a margin. A
-    ``forgiving`` oracle goes on when the model refuses to be differentiated. Whoever owns an
-    oracle must report ``lack``, which says why a gradient was missing and so taken for zero.
-    The counts are of examples, not of batches.
+    Points are rounded to ``dtype`` as they enter the model, and ``read`` gets its logits. For a
+    random model every answer is the mean of ``draws`` passes, and ``jitter`` is how far one draw
+    may move a margin. A ``forgiving`` oracle goes on when the model refuses to be differentiated.
+    Whoever owns an oracle must report ``lack``, which says why a gradient was missing and so taken
+    for zero. The counts are of examples, not of batches.
     """
 
-    model: Callable[[Tensor], Tensor]
+    model: Model
     batch_size: int | None = None
     dtype: torch.dtype | None = None
+    read: Callable[[Model, Tensor], Tensor] = unsquashed_logits
     draws: int = 1
     jitter: float = 0.0
     forgiving: bool = False
@@ -78,7 +79,7 @@ class Oracle:
 
     def _forward(self, points: Tensor) -> Tensor:
         self.forward_passes += len(points)
-        return precise(logits_of(self.model, points.to(self.dtype or points.dtype)))
+        return precise(self.read(self.model, points.to(self.dtype or points.dtype)))
 
     def _probe(self, points: Tensor, labels: Tensor, rows: Tensor, loss: Loss) -> Probe:
         found = self._attempt(points, labels, rows, loss)

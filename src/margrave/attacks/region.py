@@ -53,7 +53,7 @@ class Region:
         self.radii = per_example(radii, wide) * (1 - allowance)
 
         self.box = low, high = threat.inner_limits(rounded)
-        boxed = rounded.clamp(low, high)
+        boxed = rounded.clamp(low, high).where(low <= high, rounded)
         offsets = per_example(threat.size(boxed - wide), wide)
         self.centres = boxed.where(offsets <= self.radii, rounded)
         reach = self.raw(self.radii)

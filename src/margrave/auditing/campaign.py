@@ -1,7 +1,7 @@
 """Stages of attack, and the one place where a candidate becomes a break."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -12,15 +12,15 @@ from margrave.attacks.hunt import Hunt, Search
 from margrave.attacks.losses import margins
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.region import Region
-from margrave.auditing.state import Stage, State
-from margrave.core.collectives import gather, share, world_size
-from margrave.core.devices import seed_model
+from margrave.auditing.batching import by_batch, shrink
+from margrave.auditing.points import distances
+from margrave.auditing.state import Clean, Stage, State
+from margrave.core.collectives import gather, share
+from margrave.core.devices import in_smaller_batches, is_out_of_memory, seed_model
+from margrave.core.interrupts import uninterrupted
 from margrave.core.progress import progress
 from margrave.core.threat import Threat
 from margrave.data.split import Split
-
-# Jobs are attacked this many batches at a time, and repacked into fewer as examples break.
-BATCHES_IN_A_WAVE = 4
 
 Start = Literal["random", "input", "best"]
 
@@ -49,28 +49,36 @@ class _WatchedHunt(Hunt):
 class Campaign:
     """Runs named stages, each once. All processes hold the same state between waves.
 
-    ``judge`` calls the model as it is, and ``guide`` its surrogate, whose clean logits are
-    ``logits``. ``on_break`` hears of each wrong answer, and ``on_wave`` of each finished wave.
+    ``judge`` calls the model as it is, and ``guide`` its surrogate. A wave has at most ``wave``
+    jobs. ``on_break`` hears of each wrong answer, and ``on_wave`` of each finished wave.
     """
 
     split: Split
     threat: Threat
     judge: Oracle
     guide: Oracle
-    logits: Tensor
-    correct: Tensor
+    clean: Clean
     state: State
     seed: int
     device: torch.device
+    wave: int
     on_break: Callable[[int, Tensor], None] = lambda example, point: None
     on_wave: Callable[[], None] = lambda: None
 
     @property
-    def clean_margins(self) -> Tensor:
-        return margins(self.logits, self.split.labels).double()
+    def correct(self) -> Tensor:
+        return self.clean.correct
 
     def inputs(self, examples: Tensor) -> Tensor:
-        return self.split.batch(examples)[0].to(self.device, self.state.points.dtype)
+        """Return the inputs as they were given, on the model's device."""
+        return self.split.batch(examples)[0].to(self.device)
+
+    def by_batch(
+        self, work: Callable[[Tensor], Sequence[Tensor]], examples: Tensor
+    ) -> list[Tensor]:
+        """Join what ``work`` makes of each batch. A random model draws the same each time."""
+        seed_model(self.device, self._seed_for("batches"))
+        return by_batch(work, examples, (self.judge, self.guide))
 
     def sample(self, among: Tensor, count: int) -> Tensor:
         """Return up to ``count`` of the marked examples, in an order that only the seed decides."""
@@ -95,31 +103,54 @@ class Campaign:
         first. An ``unaided`` attack sees the model and not its surrogate.
         """
         stage = self.state.stages.setdefault(name, self._new_stage(examples, targets, radii))
-        count = len(stage.examples)
-        wave = BATCHES_IN_A_WAVE * (self.guide.batch_size or 1) * world_size()
-        with progress(f"Audit: {name}", count, stage.done) as advance:
-            while stage.done < count:
-                jobs = torch.arange(stage.done, min(stage.done + wave, count))
-                size, shown = len(jobs), 0.0
+        oracle, first = self.judge if unaided else self.guide, stage.done
+        count, shown = len(stage.examples), float(first)
 
-                def tick(step: float = size / (attack.length + 1)) -> None:
-                    nonlocal shown
-                    shown += step
-                    advance(step)
+        def show(done: float) -> None:
+            nonlocal shown
+            advance(done - shown)
+            shown = done
 
-                if radii is None:
-                    jobs = jobs[~self.state.broken[stage.examples[jobs]]]
-                jobs, outcome = jobs[share(len(jobs))], None
-                if len(jobs):
-                    oracle = self.judge if unaided else self.guide
-                    hunt = self._hunt(name, oracle, jobs, start, radii is None, tick)
-                    outcome = self._attack(attack, hunt, jobs, stage)
-                for each in filter(None, gather(outcome)):
-                    self._absorb(stage, each, comparable=not unaided)
-                stage.done += size
-                advance(size - shown)
+        def wave(part: slice) -> tuple[int, list[Outcome]]:
+            jobs = torch.arange(first + part.start, first + part.stop)
+            step = len(jobs) / (attack.length + 1)
+            show(stage.done)
+            if radii is None:
+                jobs = jobs[~self.state.broken[stage.examples[jobs]]]
+            jobs = jobs[share(len(jobs))]
+
+            def work() -> Outcome:
+                together = radii is None
+                hunt = self._hunt(name, oracle, jobs, start, together, lambda: show(shown + step))
+                return self._attack(attack, hunt, jobs, stage)
+
+            return first + part.stop, _gathered(work if len(jobs) else None)
+
+        with progress(f"Audit: {name}", count, first) as advance:
+            waves = in_smaller_batches(wave, count - first, self.wave, on_halving=self._shrink)
+            for done, outcomes in waves:
+                with uninterrupted():
+                    while outcomes:  # Emptied, so that the next wave has their memory.
+                        self._absorb(stage, outcomes.pop(0), comparable=not unaided)
+                    stage.done = done
+                show(done)
                 self.on_wave()
         return stage
+
+    def confirm(self, examples: Tensor, points: Tensor) -> Tensor:
+        """Measure each point that is finite, in the box and misclassified; the rest get ∞."""
+        labels = self.split.labels[examples].to(self.device)
+        logits = self.judge.logits(points)
+        wrong = (logits.argmax(1) != labels) & ~logits.isnan().any(1)
+        # Rounding depends on the batch, so a narrow break must also hold on its own.
+        narrow = margins(logits, labels) > -self.judge.tolerance(logits, points.dtype)
+        for row in (wrong & narrow).nonzero()[:, 0].tolist():
+            wrong[row] = self.judge.logits(points[row][None])[0].argmax() != labels[row]
+        return distances(points, self.inputs(examples), self.threat).where(wrong, torch.inf).cpu()
+
+    def _shrink(self, wave: int) -> None:
+        self.wave = wave
+        shrink((self.judge, self.guide), wave)
 
     def _seed_for(self, purpose: str) -> int:
         return zlib.crc32(f"{self.seed}/{purpose}".encode())
@@ -148,53 +179,43 @@ class Campaign:
     ) -> Hunt:
         stage, seed = self.state.stages[name], self._seed_for(name)
         examples, targets = stage.examples[jobs], stage.targets[jobs]
-        inputs = self.inputs(examples)
-        starts = {"random": None, "input": inputs, "best": self.state.points[examples].to(inputs)}
+        region = Region(
+            self.inputs(examples), self.threat, stage.radii[jobs], self.state.points.dtype
+        )
+        starts = None if start == "random" else region.centres
+        if start == "best":
+            starts = self.state.points[examples].to(self.device).clamp(region.low, region.high)
         seed_model(self.device, seed + int(jobs[0]))
         return _WatchedHunt(
             tick,
             oracle,
-            Region(inputs, self.threat, stage.radii[jobs]),
+            region,
             self.split.labels[examples].to(self.device),
             seed=seed,
-            seeds=(seed + examples * self.logits.shape[1] + targets + 1) % 2**32,
+            seeds=(seed + examples * self.clean.classes + targets + 1) % 2**32,
             targets=targets.to(self.device) if targets[0] >= 0 else None,
-            owners=examples.to(self.device) if together else None,
-            starts=starts[start],
+            owners=examples if together else None,
+            starts=starts,
         )
 
     def _attack(self, attack: Search, hunt: Hunt, jobs: Tensor, stage: Stage) -> Outcome:
         for oracle in (self.judge, self.guide):
             oracle.forward_passes = oracle.backward_passes = 0
         attack.search(hunt)
-        distances = torch.full((len(jobs),), torch.inf, dtype=torch.float64)
+        sizes = torch.full((len(jobs),), torch.inf, dtype=torch.float64)
         claimed = (hunt.margins <= 0).nonzero()[:, 0].cpu()
         if len(claimed):
-            distances[claimed] = self._confirm(stage.examples[jobs[claimed]], hunt.points[claimed])
+            points = hunt.points[claimed.to(self.device)]
+            sizes[claimed] = self.confirm(stage.examples[jobs[claimed]], points)
         return Outcome(
             jobs,
             hunt.points.cpu(),
             hunt.margins.cpu().double(),
             hunt.target_margins.cpu().double(),
-            distances,
+            sizes,
             self.judge.forward_passes + self.guide.forward_passes,
             self.judge.backward_passes + self.guide.backward_passes,
         )
-
-    def _confirm(self, examples: Tensor, points: Tensor) -> Tensor:
-        """Measure each point that is finite, in the box and misclassified; the rest get ∞."""
-        inputs, labels = self.inputs(examples), self.split.labels[examples].to(self.device)
-        low, high = self.threat.limits(points)
-        allowed = (points.isfinite() & (points >= low) & (points <= high)).flatten(1).all(1)
-        logits = self.judge.logits(points)
-        wrong = (logits.argmax(1) != labels) & ~logits.isnan().any(1)
-        # Rounding depends on the batch, so a narrow break must also hold on its own.
-        narrow = margins(logits, labels) > -self.judge.tolerance(logits, points.dtype)
-        for row in (wrong & narrow).nonzero()[:, 0]:
-            wrong[row] = self.judge.logits(points[row][None])[0].argmax() != labels[row]
-        exact = self.threat.size(points.cpu().double() - inputs.cpu().double())
-        sizes = exact.maximum(self.threat.size(points - inputs).cpu().double())
-        return sizes.where((allowed & wrong).cpu(), torch.inf)
 
     def _absorb(self, stage: Stage, outcome: Outcome, *, comparable: bool) -> None:
         state, jobs, radius = self.state, outcome.jobs, self.threat.radius
@@ -220,3 +241,19 @@ class Campaign:
                 state.points[example], state.margins[example] = point, margin
         stage.forward_passes += outcome.forward_passes
         stage.backward_passes += outcome.backward_passes
+
+
+def _gathered(work: Callable[[], Outcome] | None) -> list[Outcome]:
+    """Return every process's outcome. If one runs out of memory all do, and so stay in step."""
+    outcome: Outcome | MemoryError | None
+    try:
+        outcome = work() if work else None
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        outcome = MemoryError(str(error))
+    outcomes = gather(outcome)
+    for each in outcomes:
+        if isinstance(each, MemoryError):
+            raise each
+    return [each for each in outcomes if isinstance(each, Outcome)]

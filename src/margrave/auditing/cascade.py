@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from margrave.attacks.losses import margins
+from margrave.attacks.gradients import differentiable
 from margrave.auditing import probes
 from margrave.auditing.campaign import Campaign
-from margrave.auditing.checkpoint import Checkpoint, fingerprint
+from margrave.auditing.checkpoint import Checkpoint
 from margrave.auditing.checks import Check, masking_checks
+from margrave.auditing.claims import UNNAMED, check_certificate, claims, names_its_subject
 from margrave.auditing.exhibits import exhibits
 from margrave.auditing.inspection import Traits
 from margrave.auditing.plan import ESCALATIONS, FOR_RANDOM_MODELS, PLANS, Siege, move_of, scout
@@ -20,10 +21,12 @@ from margrave.auditing.preparation import prepare
 from margrave.auditing.record import Audit, Tally
 from margrave.auditing.soundness import Referee, attack_certified
 from margrave.auditing.state import Stage
+from margrave.auditing.subject import Subject
 from margrave.certificates.prove import certify_unrefuted
 from margrave.certificates.record import Certificate
+from margrave.core.baselines import baseline_warnings
 from margrave.core.checks import check_count
-from margrave.core.collectives import join
+from margrave.core.collectives import gather, join
 from margrave.core.errors import InputError, UnboundedError
 from margrave.core.judging import judging
 from margrave.core.progress import note
@@ -44,9 +47,10 @@ def audit(
 ) -> Audit:
     """Certify and attack ``examples``, and check the model for masked gradients.
 
-    A ``certificate`` for the same model, examples and threat spares making one. ``batch_size``
-    follows the model's memory by default. ``resume`` names a file that holds the progress while
-    the audit runs, and from which it goes on after an interruption.
+    A ``certificate`` for the same model, examples and threat spares making one; any other is
+    refused. ``batch_size`` follows the model's memory by default, and is halved when memory runs
+    out. ``resume`` names a file that holds the progress while the audit runs, and from which it
+    goes on after an interruption.
 
     Raises SoundnessError if an attack changes an answer inside its certified radius.
     """
@@ -57,27 +61,19 @@ def audit(
     if not isinstance(model, nn.Module) or not isinstance(threat, Threat):
         raise InputError("audit takes a torch.nn.Module, examples and a Threat, in this order.")
     join()
-    with torch.inference_mode(False), judging(model):
+    with differentiable(model), judging(model):
         split = as_split(examples)
         campaign, traits = prepare(model, split, threat, effort, seed, batch_size)
+        subject = Subject.of(model, split, threat)
         if certificate is not None:
-            _check_certificate(certificate, campaign, traits)
+            check_certificate(certificate, subject, campaign)
         if resume is None:
-            return _Cascade(model, campaign, traits, effort).run(certificate)
-
-        settings = (threat.record(), effort, seed)
-        checkpoint = Checkpoint(Path(resume), fingerprint(model, split, settings))
-        campaign.state = checkpoint.load() or campaign.state
-        campaign.on_wave = lambda: checkpoint.save(campaign.state)
-        if certificate is None and checkpoint.certificate is not None:
-            certificate = Certificate.from_record(checkpoint.certificate)
-        try:
-            result = _Cascade(model, campaign, traits, effort, checkpoint).run(certificate)
-        except (KeyboardInterrupt, RuntimeError, MemoryError):
-            checkpoint.save(campaign.state, now=True)
-            raise
-        checkpoint.remove()
-        return result
+            return _Cascade(model, campaign, traits, effort, subject).run(certificate)
+        checkpoint = Checkpoint(Path(resume), model, campaign, subject, effort)
+        checkpoint.load()
+        with checkpoint.keeping():
+            cascade = _Cascade(model, campaign, traits, effort, subject, checkpoint)
+            return cascade.run(certificate or checkpoint.certificate)
 
 
 @dataclass
@@ -86,78 +82,94 @@ class _Cascade:
     campaign: Campaign
     traits: Traits
     effort: Effort
+    subject: Subject
     checkpoint: Checkpoint | None = None
 
     def run(self, certificate: Certificate | None) -> Audit:
         campaign, warnings = self.campaign, list[str]()
-        if certificate is None and not self.traits.random:
+        if not self.traits.random and not (certificate and names_its_subject(certificate)):
+            unnamed, certificate = certificate, None
             try:
-                certificate = self._certify()
+                certificate = self._certify(unnamed)
+                warnings += [UNNAMED] if unnamed else []
             except UnboundedError as refusal:
                 warnings.append(f"Nothing is certified. {refusal}")
-        if certificate is not None and self.checkpoint is not None:
-            self.checkpoint.certificate = certificate.record()
-        certified, proved = _claims(certificate, campaign)
+        if self.checkpoint is not None:
+            self.checkpoint.certificate = certificate
+        certified, proved = claims(certificate, campaign)
         self._appoint_referee(proved)
 
-        escalated = False
-        if campaign.threat.radius > 0:
-            open_classes = None if certificate is None else certificate.open_classes
-            escalated = self._attack(certified, proved, open_classes)
+        escalated = campaign.threat.radius > 0 and self._attack(certified, proved, certificate)
         if certificate is not None:
             attack_certified(campaign, certified, proved)
             warnings += certificate.warnings
 
-        state, checks = campaign.state, self._checks(certified)
-        if rounded := int((certified & state.broken).sum()):
-            warnings.append(
-                f"{rounded} examples are proved in exact arithmetic but broken by the rounding of "
-                f"{state.points.dtype}. They count as broken."
-            )
-        for survivors in (~state.broken).nonzero()[:, 0].split(256):
-            state.points[survivors] = campaign.inputs(survivors).cpu()
+        state, split, checks = campaign.state, campaign.split, self._checks(certified)
+        flags = [str(check) for check in checks if check.flagged]
+        warnings += self._caveats(certified, checks)
         return Audit(
             threat=campaign.threat,
             effort=self.effort,
             seed=campaign.seed,
             escalated=escalated,
-            labels=campaign.split.labels,
+            labels=split.labels,
             correct=campaign.correct,
             certified=certified & ~state.broken,
             broken=state.broken,
-            adversarial=state.points,
+            adversarial=state.points.only(state.broken).whole_if_small(),
             certificate=certificate,
             checks=checks,
             attacks=_tallies(campaign),
-            warnings=[str(check) for check in checks if check.flagged] + warnings,
-            classes=campaign.split.classes,
+            warnings=list(dict.fromkeys(flags + warnings)),
+            classes=split.classes,
             curve=probes.accuracy_curve(campaign, proved),
             exhibits=exhibits(campaign),
+            model_identity=self.subject.model,
+            examples_identity=self.subject.examples,
         )
 
-    def _certify(self) -> Certificate:
+    def _certify(self, like: Certificate | None) -> Certificate:
+        """Make a certificate, at the effort and level of ``like`` if that is given."""
         campaign = self.campaign
 
         def refute(by_global_bound: Certificate) -> Tensor:
             """Spare the local bounds the examples that a short attack breaks."""
-            if campaign.threat.radius > 0:
-                scout(campaign, by_global_bound.certified)
-            return campaign.state.broken.clone()
+            return scout(campaign, by_global_bound.certified)
 
-        split, threat = campaign.split, campaign.threat
-        return certify_unrefuted(self.model, split, threat, effort=self.effort, refute=refute)
+        return certify_unrefuted(
+            self.model,
+            campaign.split,
+            campaign.threat,
+            effort=cast(Effort, like.effort) if like else self.effort,
+            level=like.level if like else 1,
+            refute=refute,
+            identities=(self.subject.model, self.subject.examples),
+        )
+
+    def _caveats(self, certified: Tensor, checks: list[Check]) -> list[str]:
+        campaign, split = self.campaign, self.campaign.split
+        caveats = list(self.traits.guesses)
+        caveats += baseline_warnings(split.labels, campaign.clean.predictions, split.classes)
+        if rounded := int((certified & campaign.state.broken).sum()):
+            caveats.append(
+                f"{rounded} examples are proved in exact arithmetic but broken by the rounding of "
+                f"{campaign.judge.dtype}. They count as broken."
+            )
+        lack = next(filter(None, gather(campaign.guide.lack)), None)
+        if lack and not any(check.flagged and check.name == "zero gradient" for check in checks):
+            caveats.append(f"Some attacks had no gradient to follow, so they were weak. {lack}")
+        return caveats
 
     def _appoint_referee(self, proved: Tensor) -> None:
         campaign, state = self.campaign, self.campaign.state
         campaign.on_break = Referee(self.model, campaign.split, campaign.threat, proved)
-        for example in (state.broken & (state.distances < proved)).nonzero()[:, 0].tolist():
-            campaign.on_break(example, state.points[example])
+        for example in (state.broken & (state.distances < proved)).nonzero():
+            campaign.on_break(int(example), state.points[example][0])
 
-    def _attack(self, certified: Tensor, proved: Tensor, open_classes: Tensor | None) -> bool:
+    def _attack(self, certified: Tensor, proved: Tensor, certificate: Certificate | None) -> bool:
         """Run the effort's plan and the probes. Return whether a flag made the audit escalate."""
         campaign = self.campaign
-        scout(campaign, certified)
-        siege = Siege(campaign, certified, open_classes)
+        siege = Siege(campaign, certified, certificate)
         for move in FOR_RANDOM_MODELS if self.traits.random else PLANS[self.effort]:
             siege.play(move)
         probes.try_weak_attacks(campaign, certified)
@@ -174,33 +186,6 @@ class _Cascade:
 
     def _checks(self, certified: Tensor) -> list[Check]:
         return masking_checks(self.campaign, self.traits, certified)
-
-
-def _claims(certificate: Certificate | None, campaign: Campaign) -> tuple[Tensor, Tensor]:
-    """Return who is certified, and the radius within which each label is said to hold."""
-    if certificate is None:
-        return torch.zeros_like(campaign.correct), torch.zeros_like(campaign.state.distances)
-    radii = certificate.radii.where(certificate.predictions == certificate.labels, 0.0)
-    certified = certificate.certified
-    return certified, radii.maximum(certified.double() * campaign.threat.radius)
-
-
-def _check_certificate(certificate: Certificate, campaign: Campaign, traits: Traits) -> None:
-    logits = campaign.logits
-    if traits.random:
-        raise InputError("The model is random, so no certificate= can hold for it.")
-    if certificate.threat != campaign.threat:
-        raise InputError(
-            f"certificate= is for the threat {certificate.threat!r}, not {campaign.threat!r}."
-        )
-    if not torch.equal(certificate.labels, campaign.split.labels):
-        raise InputError("certificate= is for other examples: its labels differ.")
-    slack = campaign.guide.tolerance(logits, campaign.state.points.dtype)
-    if (
-        certificate.open_classes.shape != logits.shape
-        or (margins(logits, certificate.predictions) < -8 * slack).any()
-    ):
-        raise InputError("certificate= is for another model or other inputs: predictions differ.")
 
 
 def _tallies(campaign: Campaign) -> list[Tally]:

@@ -149,7 +149,7 @@ def _of_the_model(traits: Traits) -> Iterator[Finding]:
 
 
 def _of_late_breaks(campaign: Campaign) -> Iterator[Finding]:
-    clean = campaign.clean_margins
+    clean = campaign.clean.margins
 
     def clear_breaks(stage: Stage) -> int:
         return int(
@@ -194,9 +194,9 @@ def _of_other_radii(campaign: Campaign) -> Iterator[Finding]:
     lowest = {}
     for factor in (1, 4):
         jobs = sweep.radii == factor * radius
-        lowest[factor] = torch.full_like(campaign.clean_margins, torch.nan)
+        lowest[factor] = torch.full_like(campaign.clean.margins, torch.nan)
         lowest[factor][sweep.examples[jobs]] = sweep.margins[jobs]
-    clean = campaign.clean_margins
+    clean = campaign.clean.margins
     # Examples whose margin hardly moves at the threat would only compare rounding errors.
     compared = (clean - lowest[1] > 1e-3 * clean) & ~lowest[4].isnan()
     stuck = compared & (lowest[4] > 0) & (clean - lowest[4] < 1.02 * (clean - lowest[1]))

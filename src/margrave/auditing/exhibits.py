@@ -17,7 +17,10 @@ def exhibits(campaign: Campaign) -> list[dict[str, Any]]:
     examples = (campaign.correct & campaign.state.broken).nonzero()[:SHOWN, 0]
     if not len(examples):
         return []
-    inputs, points = campaign.inputs(examples).cpu().double(), campaign.state.points[examples]
+    inputs, points = (
+        campaign.split.batch(examples)[0].cpu().double(),
+        campaign.state.points[examples],
+    )
     predictions = campaign.judge.logits(points.to(campaign.device)).argmax(1).tolist()
     sizes = campaign.threat.size(points - inputs).tolist()
     is_image = inputs.ndim == 4 and inputs.shape[1] in (1, 3)

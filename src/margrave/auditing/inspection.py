@@ -1,6 +1,6 @@
 """A first look at a model: how it must be attacked, and what its gradients are worth."""
 
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,8 +11,9 @@ from margrave.attacks.losses import lead_of, margin, margins, pick
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.pgd import start_points
 from margrave.attacks.region import Region, unit_length
-from margrave.auditing.surrogate import Surrogate, Watch
-from margrave.core.judging import logits_of
+from margrave.auditing.surrogate import Surrogate, Watch, log_of_outputs
+from margrave.core.judging import to_model
+from margrave.core.outputs import Model, head_of, unsquashed_logits
 from margrave.core.threat import Threat
 
 # Losses on probabilities work best when an example's logits have about this deviation.
@@ -38,35 +39,14 @@ class Traits:
     steadiness: float
     # The interquartile range of the margins over their median; ∞ if the sample cannot tell.
     margin_spread: float
+    read: Callable[[Model, Tensor], Tensor]
     straight_through: bool
     gain: float
+    # What had to be guessed about the meaning of the outputs.
+    guesses: tuple[str, ...]
 
     def surrogate(self, model: nn.Module) -> Surrogate:
-        return Surrogate(model, self.probabilities, self.straight_through, self.gain)
-
-
-def fitting_batch_size(model: nn.Module, example: Tensor) -> int:
-    """Choose a batch size from the memory that one more example adds to a backward pass."""
-
-    def saved_bytes(count: int) -> int:
-        sizes = []
-
-        def pack(tensor: Tensor) -> Tensor:
-            sizes.append(tensor.numel() * tensor.element_size())
-            return tensor.detach()
-
-        points = example.expand(count, *example.shape[1:]).clone().requires_grad_()
-        hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
-        # A model that refuses gradients saves nothing.
-        with suppress(RuntimeError), torch.enable_grad(), hooks:
-            logits_of(model, points)
-        return sum(sizes)
-
-    each = max(saved_bytes(3) - saved_bytes(2), 0) + 32 * example.numel()
-    if example.device.type != "cpu":
-        return max(1, min(1024, 2**31 // each))
-    # A CPU is fastest while a batch stays near its cache, but large layers want a few rows.
-    return max(1, min(512, max(2**24 // each, min(32, 2**30 // each))))
+        return Surrogate(model, self.read, self.straight_through, self.gain)
 
 
 def inspect(model: nn.Module, oracle: Oracle, inputs: Tensor, threat: Threat) -> Traits:
@@ -74,27 +54,30 @@ def inspect(model: nn.Module, oracle: Oracle, inputs: Tensor, threat: Threat) ->
     with Watch() as watch:
         oracle.logits(inputs[:2])
     draws = torch.stack([oracle.logits(inputs) for _ in range(5)])
-    outputs, precision = draws[0], torch.finfo(inputs.dtype).eps
+    outputs, precision = draws[0], torch.finfo(oracle.dtype or inputs.dtype).eps
     random = bool((draws.std(0).amax(1) > max(1e-4, 4 * precision) * outputs.norm(dim=1)).any())
     sums_to_one = (outputs.sum(1) - 1).abs() <= max(1e-5, 4 * precision)
     probabilities = bool((outputs >= 0).all() and sums_to_one.all())
     predictions = outputs.argmax(1)
     rows = torch.arange(len(inputs), device=inputs.device)
 
-    def dead() -> int:
+    def dead(oracle: Oracle) -> int:
         gradient = oracle.probe(inputs, predictions, rows, margin).gradient
         return int((gradient.flatten(1) == 0).all(1).sum())
 
-    dead_as_given = dead()
+    dead_as_given = dead(oracle)
     gains = outputs.new_empty(0) if random else _short_step_gains(oracle, inputs, outputs, threat)
     steadiness = _steadiness(oracle, inputs, outputs, threat)
-    surrogate = oracle.model = Surrogate(model, probabilities)
+    head = head_of(model, to_model(inputs[:2], model))
+    surrogate = Surrogate(model)
+    if probabilities:
+        surrogate = Surrogate(model, unsquashed_logits if head.squash else log_of_outputs)
     if 2 * dead_as_given > len(inputs):
-        before = dead()
-        oracle.model = replace(surrogate, straight_through=True)
-        surrogate = oracle.model if dead() < before else surrogate
-    logits = torch.stack([oracle.logits(inputs) for _ in range(5 if random else 1)])
-    oracle.model = model
+        through = replace(surrogate, straight_through=True)
+        before, after = (dead(replace(oracle, model=each)) for each in (surrogate, through))
+        surrogate = through if after < before else surrogate
+    guide = replace(oracle, model=surrogate)
+    logits = torch.stack([guide.logits(inputs) for _ in range(5 if random else 1)])
     spread = float(logits.mean(0).std(1).median())
     gain = LOGIT_SPREAD / spread if 1e-20 < spread < 1e20 else 1.0
     deviation = float(logits.var(0).mean().sqrt()) if random else 0.0
@@ -111,8 +94,10 @@ def inspect(model: nn.Module, oracle: Oracle, inputs: Tensor, threat: Threat) ->
         slopes_wrong=int(((gains < 0.5) | (gains > 2)).sum()),
         steadiness=steadiness,
         margin_spread=_margin_spread(logits.mean(0)),
+        read=surrogate.read,
         straight_through=surrogate.straight_through,
         gain=gain,
+        guesses=head.warnings,
     )
 
 

@@ -14,6 +14,7 @@ from margrave.attacks.scheduled import GAMA, Alternating, Shrinking
 from margrave.attacks.square import Square
 from margrave.auditing.campaign import Campaign, Start
 from margrave.auditing.state import Stage
+from margrave.certificates.record import Certificate
 from margrave.core.threat import Effort
 
 SHORT = APGD(steps=10, loss="margin")
@@ -89,30 +90,50 @@ def move_of(stage_name: str) -> str:
     return stage_name.partition(", ")[0]
 
 
-def scout(campaign: Campaign, certified: Tensor) -> Stage:
-    """Break the easy examples with a few steps, before anything costly looks at them."""
+def scout(campaign: Campaign, certified: Tensor) -> Tensor:
+    """Break the easy examples with a few steps, before anything costly looks at them.
+
+    Return who was broken by then, which is the same in an audit that has been resumed.
+    """
     examples = (campaign.correct & ~certified).nonzero()[:, 0]
-    return campaign.run("Short APGD", SHORT, examples, start="input")
+    stage = campaign.run("Short APGD", SHORT, examples, start="input")
+    return (~campaign.correct).index_fill(0, stage.examples[stage.broke], True)
+
+
+def _open_rivals(campaign: Campaign, among: Tensor, certificate: Certificate | None) -> Tensor:
+    """Return the nearest rivals that the certificate leaves open; -1 fills the other places."""
+    labels, count = campaign.split.labels, min(MOST_RIVALS, campaign.clean.classes - 1)
+
+    def nearest(examples: Tensor) -> list[Tensor]:
+        logits = campaign.guide.logits(campaign.inputs(examples)).cpu()
+        closed = torch.zeros_like(logits, dtype=torch.bool)
+        if certificate is not None:
+            closed = ~certificate.open_classes[examples]
+        closed.scatter_(1, labels[examples, None], True)
+        rivals = nearest_rivals(logits.masked_fill(closed, -torch.inf), labels[examples], count)
+        return [rivals.masked_fill(closed.gather(1, rivals), -1)]
+
+    rivals = torch.full((len(labels), count), -1)
+    if among.any():
+        (rivals[among],) = campaign.by_batch(nearest, among.nonzero()[:, 0])
+    return rivals
 
 
 class Siege:
     """Attacks the examples that are neither certified nor broken, at their open classes only."""
 
-    def __init__(self, campaign: Campaign, certified: Tensor, open_classes: Tensor | None) -> None:
+    def __init__(
+        self, campaign: Campaign, certified: Tensor, certificate: Certificate | None
+    ) -> None:
         self.campaign, self.certified = campaign, certified
-        logits, labels = campaign.logits, campaign.split.labels
-        if open_classes is None:
-            open_classes = torch.ones_like(logits, dtype=torch.bool)
-        open_classes = open_classes.scatter(1, labels[:, None], False)
-        rivals = nearest_rivals(logits.masked_fill(~open_classes, -torch.inf), labels, MOST_RIVALS)
-        self.rivals = rivals.where(open_classes.gather(1, rivals), -1)
+        self.rivals = _open_rivals(campaign, ~scout(campaign, certified) & ~certified, certificate)
 
         examples, targets = self._aim(self.survivors.nonzero()[:, 0], MOST_RIVALS)
         stage = campaign.run("Short APGD on each rival", SHORT, examples, targets=targets)
         # From here on, rivals are in the order of how near this short attack came to them.
-        reached = torch.full(logits.shape, torch.inf, dtype=torch.float64)
-        reached[stage.examples, stage.targets] = stage.target_margins
-        reached = reached.gather(1, rivals).masked_fill(self.rivals < 0, torch.inf)
+        reached = torch.full(self.rivals.shape, torch.inf, dtype=torch.float64)
+        jobs, places = (self.rivals[stage.examples] == stage.targets[:, None]).nonzero().T
+        reached[stage.examples[jobs], places] = stage.target_margins[jobs]
         self.rivals = self.rivals.gather(1, reached.argsort(dim=1, stable=True))
 
     @property
@@ -161,7 +182,7 @@ class Siege:
         """Rank by the margin left, both as it is and as a share of the clean margin."""
         examples = among.nonzero()[:, 0]
         left = self.campaign.state.margins[examples]
-        share = left / self.campaign.clean_margins[examples].clamp_min(1e-30)
+        share = left / self.campaign.clean.margins[examples].clamp_min(1e-30)
         first, second = (key.argsort(stable=True).argsort() for key in (left, share))
         return examples[first.minimum(second).argsort(stable=True)[:most]]
 

@@ -7,17 +7,21 @@ from torch import Tensor, nn
 
 from margrave.attacks.losses import margins
 from margrave.attacks.oracle import Oracle
+from margrave.auditing.batching import by_batch, fitting_batch_size, fitting_wave, shrink
 from margrave.auditing.campaign import Campaign
-from margrave.auditing.inspection import Traits, fitting_batch_size, inspect
-from margrave.auditing.state import State
-from margrave.core.collectives import gather, share
-from margrave.core.devices import seed_model
+from margrave.auditing.inspection import Traits, inspect
+from margrave.auditing.points import Points, distances
+from margrave.auditing.state import Clean, State
+from margrave.auditing.tensor_files import row_slices
+from margrave.core.collectives import gather, world_size
+from margrave.core.devices import in_smaller_batches, seed_model
 from margrave.core.errors import InputError
-from margrave.core.judging import count_classes, placement, to_model
+from margrave.core.judging import count_classes, logits_of, placement, to_model
 from margrave.core.threat import Effort, Threat
 from margrave.data.split import Split
 
-INSPECTED = 64
+# The model is inspected on this many examples, or on as few as the least where they are large.
+MOST_INSPECTED, LEAST_INSPECTED, INSPECTED_VALUES = 64, 8, 2**24
 DRAWS: dict[Effort, int] = {"quick": 5, "default": 10, "complete": 20}
 
 
@@ -31,38 +35,66 @@ def prepare(
 ) -> tuple[Campaign, Traits]:
     """Check the input, inspect the model, and classify the clean examples."""
     device, dtype = placement(model)
-    points = torch.empty(
-        len(split), *split.input_shape, dtype=dtype or split.batch(slice(1))[0].dtype
-    )
-    for part, (inputs, _) in zip(points.split(256), split.batches(256), strict=True):
-        threat.check(inputs)
-        part.copy_(inputs)
-    first = to_model(points[:1], model)
-    split.check_labels(count_classes(model, torch.cat([first, first])))
+    points = Points(split, threat, _type_of_points(split, threat, dtype))
+    first = points[torch.tensor([0])].to(device)
+    classes = count_classes(model, torch.cat([first, first]))
+    split.check_labels(classes)
 
     seed_model(device, seed)
-    judge = Oracle(model, batch_size or fitting_batch_size(model, first), forgiving=True)
-    spread_out = torch.linspace(0, len(split) - 1, min(len(split), INSPECTED)).round().long()
-    traits = gather(inspect(model, judge, to_model(points[spread_out], model), threat))[0]
+    batch_size = batch_size or fitting_batch_size(model, to_model(first, model), classes)
+    judge = Oracle(model, batch_size, dtype or points.dtype, logits_of, forgiving=True)
+    traits = gather(_inspect(model, judge, points, first))[0]
     if traits.random:
         judge = replace(judge, draws=DRAWS[effort])
     guide = replace(judge, model=traits.surrogate(model), jitter=traits.jitter)
 
-    outputs = _outputs(judge, points, device)
-    if len(bad := (outputs.isnan() | outputs.isposinf()).any(1).nonzero()):
+    def classify(examples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        inputs, labels = (each.to(device) for each in split.batch(examples))
+        outputs = judge.logits(inputs)
+        logits = guide.logits(inputs) if traits.probabilities else outputs * traits.gain
+        spoilt = (outputs.isnan() | outputs.isposinf()).any(1)
+        return outputs.argmax(1), margins(logits, labels).double(), spoilt
+
+    predictions, clean, spoilt = by_batch(classify, torch.arange(len(split)), (judge, guide))
+    if spoilt.any():
         raise InputError(
-            f"The model gives NaN or infinite logits for example {int(bad[0])}. "
+            f"The model gives NaN or infinite logits for example {int(spoilt.nonzero()[0])}. "
             "Check its weights and the range of the inputs."
         )
-    logits = _outputs(guide, points, device) if traits.probabilities else outputs * traits.gain
-    correct = outputs.argmax(1) == split.labels
-    distances = torch.zeros(len(split), dtype=torch.float64).masked_fill(correct, torch.inf)
-    state = State(points, margins(logits, split.labels).double(), distances, ~correct)
-    return Campaign(split, threat, judge, guide, logits, correct, state, seed, device), traits
+    correct = predictions == split.labels
+    state = State.at_first(points, clean, correct)
+    wave = min(gather(fitting_wave(judge.batch_size or 1, first))) * world_size()
+    found = Clean(classes, predictions, correct, clean)
+    return Campaign(split, threat, judge, guide, found, state, seed, device, wave), traits
 
 
-def _outputs(oracle: Oracle, points: Tensor, device: torch.device) -> Tensor:
-    mine = points[share(len(points))]
-    batches = mine.split(oracle.batch_size or 1) if len(mine) else ()
-    parts = gather([oracle.logits(batch.to(device)).cpu() for batch in batches])
-    return torch.cat([batch for part in parts for batch in part])
+def _type_of_points(split: Split, threat: Threat, dtype: torch.dtype | None) -> torch.dtype:
+    """Check the inputs, and return the model's type ``dtype`` unless it is too coarse for them.
+
+    It is, where rounding an input spends over half the radius. Points then keep the inputs' type
+    and are rounded as they enter the model, like the inputs themselves.
+    """
+    given = split.batch(slice(1))[0].dtype
+    dtype = dtype or given
+    wide = torch.promote_types(given, dtype)
+    for part in row_slices((len(split), *split.input_shape), given):
+        inputs = split.batch(part)[0]
+        threat.check(inputs)
+        if dtype != wide:
+            rounded = inputs.to(dtype)
+            nearest = rounded.clamp(*threat.inner_limits(rounded))
+            if not (distances(nearest, inputs, threat) <= threat.radius / 2).all():
+                dtype = wide
+    return dtype
+
+
+def _inspect(model: nn.Module, judge: Oracle, points: Points, first: Tensor) -> Traits:
+    total = len(points.split)
+    most = min(total, MOST_INSPECTED, max(LEAST_INSPECTED, INSPECTED_VALUES // first.numel()))
+
+    def on_sample(part: slice) -> Traits:
+        count = max(part.stop, min(most, LEAST_INSPECTED))
+        spread_out = torch.linspace(0, total - 1, count).round().long()
+        return inspect(model, judge, points[spread_out].to(first.device), points.threat)
+
+    return next(in_smaller_batches(on_sample, most, most, on_halving=lambda n: shrink([judge], n)))

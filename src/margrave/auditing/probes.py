@@ -38,10 +38,12 @@ def try_a_huge_radius(campaign: Campaign) -> None:
     """Give each example a ball that surely holds a wrong answer: an input of another class."""
     everyone = torch.ones_like(campaign.correct)
     pool, examples = campaign.sample(everyone, SAMPLE), campaign.sample(campaign.correct, 32)
-    predictions = campaign.logits.argmax(1)
+    predictions = campaign.clean.predictions
     differs = predictions[examples, None] != predictions[pool]
     examples, others = examples[differs.any(1)], pool[differs[differs.any(1)].byte().argmax(1)]
-    radii = 2 * campaign.threat.size(campaign.inputs(others) - campaign.inputs(examples)).cpu()
+    radii = torch.zeros(len(examples), dtype=torch.float64)
+    for job, pair in enumerate(torch.stack([examples, others], 1)):
+        radii[job] = 2 * float(campaign.threat.size(campaign.split.batch(pair)[0].diff(dim=0)))
     attack = APGD(steps=30, loss="margin")
     campaign.run(HUGE, attack, examples, targets=predictions[others], radii=radii, start="input")
 

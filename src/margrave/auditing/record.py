@@ -1,16 +1,22 @@
 """What an audit found."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from margrave.auditing.checks import Check
 from margrave.auditing.intervals import confidence_interval
+from margrave.auditing.points import BuiltOnUse
+from margrave.auditing.tensor_files import Rows, write_streamed
 from margrave.certificates.record import Certificate
+from margrave.core.figures import ROUNDINGS, percent
 from margrave.core.threat import Effort, Threat
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,10 @@ class Tally:
 class Audit:
     """Each example ends certified, broken or open. Tensors have a row per example, on the CPU.
 
-    ``broken`` includes the examples that are wrong from the start. ``adversarial`` has the
-    model's float type; it holds the point that broke an example, or else the input itself.
-    ``certificate`` is None where nothing can be proved.
+    ``broken`` includes the examples that are wrong from the start. ``adversarial`` holds the
+    point that broke an example, or else the input itself. It has the model's float type, unless
+    that is too coarse for the threat. A large one is built when it is first read; ``points``
+    gives some of its rows without that. ``certificate`` is None where nothing can be proved.
     """
 
     threat: Threat
@@ -41,7 +48,7 @@ class Audit:
     correct: Tensor
     certified: Tensor
     broken: Tensor
-    adversarial: Tensor
+    adversarial: BuiltOnUse = BuiltOnUse("adversarial")  # noqa: RUF009
     certificate: Certificate | None
     checks: list[Check]
     attacks: list[Tally]
@@ -49,6 +56,22 @@ class Audit:
     classes: tuple[str, ...] | None = None
     curve: list[tuple[float, float]] = field(default_factory=list)
     exhibits: list[dict[str, Any]] = field(default_factory=list)
+    model_identity: str | None = None
+    examples_identity: str | None = None
+
+    def points(self, examples: Tensor) -> Tensor:
+        """Return ``adversarial[examples]``."""
+        return vars(self)["adversarial"][torch.arange(len(self.labels))[examples]]  # type: ignore[no-any-return]
+
+    def write_breaks(self, path: Path, metadata: Mapping[str, str]) -> None:
+        """Store ``broken``, and its rows of ``adversarial``, in a safetensors file."""
+        examples, first = self.broken.nonzero()[:, 0], self.points(torch.tensor([0]))
+        shape = (len(examples), *first.shape[1:])
+        breaks = Rows(shape, first.dtype, lambda part: self.points(examples[part]))
+        write_streamed(path, {"broken": self.broken, "adversarial": breaks}, metadata)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"adversarial": self.adversarial}
 
     @property
     def clean_accuracy(self) -> float:
@@ -92,6 +115,8 @@ class Audit:
             "examples": len(self.labels),
             **self._accuracies(),
             "intervals": {name: list(ends) for name, ends in self.intervals.items()},
+            "model_identity": self.model_identity,
+            "examples_identity": self.examples_identity,
             "threat": self.threat.record(),
             "effort": self.effort,
             "seed": self.seed,
@@ -111,7 +136,7 @@ class Audit:
 
     def __repr__(self) -> str:
         figures = ", ".join(
-            f"{name}={accuracy if accuracy is None else round(accuracy, 4)}"
+            f"{name}={accuracy and _rounded(name, accuracy)}"
             for name, accuracy in self._accuracies().items()
         )
         return (
@@ -125,6 +150,11 @@ class Audit:
             "attacked_accuracy": self.attacked_accuracy,
             "certified_accuracy": self.certified_accuracy,
         }
+
+
+def _rounded(name: str, accuracy: float) -> float:
+    """Round to four decimals: a floor down, and a ceiling up."""
+    return round(float(percent(accuracy, ROUNDINGS[name.removesuffix("_accuracy")])[:-1]) / 100, 4)
 
 
 def _share(marks: Tensor) -> float:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from margrave.attacks.apgd import APGD
 from margrave.attacks.losses import margins
 from margrave.auditing.campaign import Campaign
+from margrave.core.devices import is_out_of_memory
 from margrave.core.errors import SoundnessError
-from margrave.core.judging import logits_of, placement
+from margrave.core.judging import logits_of, to_model
 from margrave.core.threat import Threat
 from margrave.data.split import Split
 
@@ -53,11 +54,13 @@ class Referee:
 
     def _wrong_in_exact_arithmetic(self, point: Tensor, labels: Tensor) -> bool:
         """A certificate says nothing of the model's own rounding, so ask again in float64."""
-        device, _ = placement(self.model)
         with torch.no_grad():
             try:
                 logits = logits_of(deepcopy(self.model).cpu().double(), point[None].double())
-            except (RuntimeError, TypeError):  # The model cannot be copied, or fixes its type.
-                logits = logits_of(self.model, point[None].to(device)).cpu()
+            except (RuntimeError, TypeError) as error:
+                if is_out_of_memory(error):
+                    raise
+                # The model cannot be copied, or fixes its type.
+                logits = logits_of(self.model, to_model(point[None], self.model)).cpu()
         rounding = 1024 * torch.finfo(logits.dtype).eps * logits.abs().max()
         return bool(margins(logits, labels) < -rounding)

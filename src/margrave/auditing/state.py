@@ -2,7 +2,20 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
+
+from margrave.auditing.points import Points
+
+
+@dataclass(frozen=True)
+class Clean:
+    """How the model answers each input as it is. ``margins`` are those of its surrogate."""
+
+    classes: int
+    predictions: Tensor
+    correct: Tensor
+    margins: Tensor
 
 
 @dataclass
@@ -33,8 +46,13 @@ class State:
     ``distances`` are the sizes of the smallest changes confirmed to give a wrong answer.
     """
 
-    points: Tensor
+    points: Points
     margins: Tensor
     distances: Tensor
     broken: Tensor
     stages: dict[str, Stage] = field(default_factory=dict)
+
+    @classmethod
+    def at_first(cls, points: Points, margins: Tensor, correct: Tensor) -> "State":
+        distances = torch.zeros_like(margins).masked_fill(correct, torch.inf)
+        return cls(points, margins.clone(), distances, ~correct)

@@ -4,6 +4,7 @@ It only steers attacks. Whether an example is broken is always asked of the mode
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from margrave.core.judging import logits_of
+from margrave.core.outputs import Model, logits_of
 from margrave.core.tensors import precise
 
 ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "sign"}
@@ -35,22 +36,17 @@ def _with_slope_of(value: Tensor, smooth: Tensor) -> Tensor:
 
 
 class Watch(TorchFunctionMode):
-    """Notes the last softmax of a forward pass, and whether the pass differentiates."""
+    """Notes whether a forward pass differentiates."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.softmax: tuple[Tensor, Tensor] | None = None
         self.differentiates = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        if name == "softmax" and args:
-            self.softmax = (args[0], result)
-        self.differentiates |= name in ("grad", "backward")
-        return result
+        self.differentiates |= getattr(func, "__name__", "") in ("grad", "backward")
+        return func(*args, **(kwargs or {}))
 
 
 class StraightThrough(TorchFunctionMode):
@@ -85,28 +81,23 @@ class StraightThrough(TorchFunctionMode):
         return result
 
 
+def log_of_outputs(model: Model, inputs: Tensor) -> Tensor:
+    """Return logits for probabilities whose making cannot be seen, as in TorchScript."""
+    outputs = logits_of(model, inputs)
+    return outputs.clamp_min(torch.finfo(outputs.dtype).tiny).log()
+
+
 @dataclass(frozen=True)
 class Surrogate:
-    """The model's logits times ``gain``, taken from before a final softmax if it has one."""
+    """The logits that ``read`` gets from the model, times ``gain``."""
 
     model: nn.Module
-    probabilities: bool = False
+    read: Callable[[Model, Tensor], Tensor] = logits_of
     straight_through: bool = False
     gain: float = 1.0
 
     def __call__(self, points: Tensor) -> Tensor:
-        if self.straight_through and points.requires_grad:
-            with StraightThrough():
-                logits = self._logits(points)
-        else:
-            logits = self._logits(points)
+        through = self.straight_through and points.requires_grad
+        with StraightThrough() if through else nullcontext():
+            logits = self.read(self.model, points)
         return precise(logits) * self.gain
-
-    def _logits(self, points: Tensor) -> Tensor:
-        if not self.probabilities:
-            return logits_of(self.model, points)
-        with Watch() as watch:
-            outputs = logits_of(self.model, points)
-        if watch.softmax is not None and watch.softmax[1] is outputs:
-            return watch.softmax[0]
-        return outputs.clamp_min(torch.finfo(outputs.dtype).tiny).log()

@@ -1,13 +1,13 @@
-"""Hold back Ctrl-C and SIGTERM until a step is over and its state can be saved."""
+"""Ctrl-C and SIGTERM: stop where the state is whole, so that it can be saved."""
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
 class Interrupted(KeyboardInterrupt):
-    """Training stopped for a signal, after saving a checkpoint if it has a folder."""
+    """Work stopped for a signal, after saving its progress if it has a place for that."""
 
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
@@ -27,11 +27,38 @@ def deferred_signals() -> Iterator[list[int]]:
         if len(received) > 2:
             raise KeyboardInterrupt
 
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    before = {number: signal.signal(number, remember) for number in numbers}
-    try:
+    with _handled((signal.SIGINT, signal.SIGTERM), remember):
         yield received
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back signals during the block, and then let the first take its usual course."""
+    with deferred_signals() as received:
+        yield
+    if received:
+        signal.raise_signal(received[0])
+
+
+@contextmanager
+def interrupting_on_sigterm() -> Iterator[None]:
+    """Let SIGTERM raise ``Interrupted``, so that it takes the path of Ctrl-C."""
+
+    def interrupt(number: int, frame: object) -> None:
+        raise Interrupted(number)
+
+    with _handled((signal.SIGTERM,), interrupt):
+        yield
+
+
+@contextmanager
+def _handled(numbers: tuple[int, ...], handler: Callable[[int, object], None]) -> Iterator[None]:
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    # A handler that was set outside Python reads as None, and could not be put back.
+    ours = [each for each in numbers if in_main_thread and signal.getsignal(each) is not None]
+    before = {number: signal.signal(number, handler) for number in ours}
+    try:
+        yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, usual in before.items():
+            signal.signal(number, usual)

@@ -1,0 +1,65 @@
+"""What an audit takes from a certificate, and whether it may."""
+
+import torch
+from torch import Tensor
+
+from margrave.attacks.losses import margins
+from margrave.auditing.campaign import Campaign
+from margrave.auditing.subject import Subject, threat_differences
+from margrave.certificates.record import Certificate
+from margrave.core.errors import InputError
+
+UNNAMED = "certificate= does not name its model and examples, so the audit made it again."
+
+
+def names_its_subject(certificate: Certificate) -> bool:
+    """A certificate of version 1 does not, and can only be made again."""
+    return bool(certificate.model_identity and certificate.examples_identity)
+
+
+def check_certificate(certificate: Certificate, subject: Subject, campaign: Campaign) -> None:
+    """Refuse a certificate that is seen to be about anything but ``subject``."""
+    if not isinstance(certificate, Certificate):
+        raise InputError(f"certificate= must be a Certificate, not {type(certificate).__name__}.")
+    if campaign.judge.draws > 1:
+        raise InputError("The model is random, so no certificate= can hold for it.")
+    if certificate.model_identity and certificate.examples_identity:
+        its = Subject(certificate.model_identity, certificate.examples_identity, certificate.threat)
+        others = subject.differences(its)
+    else:
+        others = threat_differences(certificate.threat, subject.threat)
+    if not others and not torch.equal(certificate.labels, campaign.split.labels):
+        others = ["other examples (their labels differ)"]
+    if not others and _answers_differ(certificate, campaign):
+        others = ["another model or other inputs (predictions differ)"]
+    if others:
+        raise InputError(
+            f"certificate= is for {' and '.join(others)}. Leave it out, and the audit makes one."
+        )
+
+
+def claims(certificate: Certificate | None, campaign: Campaign) -> tuple[Tensor, Tensor]:
+    """Return who is certified, and the radius within which each label is said to hold."""
+    if certificate is None:
+        return torch.zeros_like(campaign.correct), torch.zeros_like(campaign.state.distances)
+    radii = certificate.radii.where(certificate.predictions == certificate.labels, 0.0)
+    certified = certificate.certified
+    return certified, radii.maximum(certified.double() * campaign.threat.radius)
+
+
+def _answers_differ(certificate: Certificate, campaign: Campaign) -> bool:
+    """Tell whether the predictions of an unnamed certificate differ by more than rounding."""
+    claimed = certificate.predictions
+    doubtful = (claimed != campaign.clean.predictions).nonzero()[:, 0]
+    if names_its_subject(certificate) or not len(doubtful):
+        return False
+    if claimed.max() >= campaign.clean.classes:
+        return True
+
+    def clearly_lost(examples: Tensor) -> list[Tensor]:
+        inputs = campaign.inputs(examples)
+        logits = campaign.guide.logits(inputs)
+        slack = campaign.guide.tolerance(logits, inputs.dtype)
+        return [margins(logits, claimed[examples].to(inputs.device)) < -8 * slack]
+
+    return bool(campaign.by_batch(clearly_lost, doubtful)[0].any())
