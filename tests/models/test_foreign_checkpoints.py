@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from margrave.core.errors import InputError
+from margrave.models.foreign.checkpoints import load_weights
 from margrave.models.foreign.loading import load_foreign
 
 STATE = {"weight": torch.tensor([[1.0, 2.0], [0.0, 1.0]]), "bias": torch.zeros(2)}
@@ -32,6 +33,44 @@ def test_safetensors_and_checkpoints_fill_the_factorys_model():
     for weights in ("w.safetensors", "w.pt"):
         model = load_foreign("users_net:build", weights=weights, mean=[1, 0], std=0.5).model
         assert not model.training and model(torch.tensor([[2.0, 1.0]])).tolist() == [[6, 2]]
+
+
+def wrapped(model, prefix):
+    for name in reversed(prefix.split(".")[:-1]):
+        model = nn.ModuleDict({name: model})
+    return model
+
+
+@pytest.mark.parametrize(
+    ("saved", "built"),
+    [
+        ("backbone.", ""),
+        ("", "net."),
+        ("", "module."),
+        ("ema.student._orig_mod.", "model."),
+        ("model.model.", "model."),
+        ("0.", "1.encoder."),
+    ],
+)
+def test_keys_may_differ_by_any_prefix_in_either_direction(saved, built):
+    trained, fresh = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
+    torch.save(wrapped(trained, saved).state_dict(), "w.pt")
+    load_weights(wrapped(fresh, built), Path("w.pt"))
+    assert torch.equal(fresh(torch.eye(2)), trained(torch.eye(2)))
+
+
+def test_a_prefix_does_not_excuse_weights_that_are_missing():
+    torch.save({f"net.{key}": value for key, value in STATE.items()}, "w.pt")
+    with pytest.raises(InputError, match="lacks 2 weights"):
+        load_weights(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), Path("w.pt"))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("name", ["scripted.pt", "scripted.ts"])
+def test_torchscript_is_called_by_its_name(name):
+    torch.jit.trace(nn.Linear(2, 2), torch.eye(2)).save(name)
+    with pytest.raises(InputError, match="is TorchScript"):
+        load_foreign(name)
 
 
 @pytest.mark.parametrize(

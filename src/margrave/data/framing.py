@@ -5,6 +5,8 @@ from typing import Any
 
 from PIL import Image
 
+from margrave.data.limits import MAX_IMAGE_PIXELS
+
 
 @dataclass(frozen=True, kw_only=True)
 class Framing:
@@ -21,24 +23,35 @@ class Framing:
     resample: str = "bilinear"
     round_to_even: bool = False
 
+    def __post_init__(self) -> None:
+        resize = self.resize if isinstance(self.resize, tuple) else (self.resize or 1,) * 2
+        sides = (*self.size, *resize)
+        whole = len(sides) == 4 and all(isinstance(side, int) and side > 0 for side in sides)
+        if not whole or self.resample.upper() not in Image.Resampling.__members__:
+            raise ValueError(f"{self} cannot be applied")
+
     def __call__(self, image: Image.Image) -> Image.Image:
         """Frame an image that was decoded at its full size. What is too small gets black edges."""
-        if self.resize is not None:
-            image = image.resize(self._resized(image), Image.Resampling[self.resample.upper()])
-        height, width = self.size
+        height, width = self.resized(image.height, image.width)
+        if height * width > MAX_IMAGE_PIXELS:
+            raise ValueError(f"resized for the model, it would have {width:,}×{height:,} pixels")
+        image = image.resize((width, height), Image.Resampling[self.resample.upper()])
+        top, left = self.corner(height, width)
+        return image.crop((left, top, left + self.size[1], top + self.size[0]))
+
+    def resized(self, height: int, width: int) -> tuple[int, int]:
+        if not isinstance(self.resize, int):
+            return self.resize or (height, width)
+        shorter = min(height, width)
+        return self.resize * height // shorter, self.resize * width // shorter
+
+    def corner(self, height: int, width: int) -> tuple[int, int]:
+        """Return the top left of the cut from a resized image."""
         top, left = (
             round(spare / 2) if self.round_to_even and spare > 0 else spare // 2
-            for spare in (image.height - height, image.width - width)
+            for spare in (height - self.size[0], width - self.size[1])
         )
-        return image.crop((left, top, left + width, top + height))
-
-    def _resized(self, image: Image.Image) -> tuple[int, int]:
-        """Return Pillow's (width, height)."""
-        if isinstance(self.resize, tuple):
-            return self.resize[::-1]
-        assert self.resize is not None
-        width, height = (self.resize * side // min(image.size) for side in image.size)
-        return width, height
+        return top, left
 
     def record(self) -> dict[str, Any]:
         return asdict(self)

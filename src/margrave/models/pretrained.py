@@ -1,48 +1,61 @@
 """Hugging Face image classifiers that take pixels in [0, 1] and return logits."""
 
-import json
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import torch
 from pydantic import AfterValidator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, MargraveError, MargraveWarning
 from margrave.core.extras import require
 from margrave.core.progress import note
-from margrave.layers.standardise import Standardise
+from margrave.data.framing import Framing
+from margrave.models.foreign.preprocessing import (
+    checked_settings,
+    framed,
+    sides_of,
+    standardiser,
+    stored_settings,
+)
 from margrave.models.inputs import image_shape
 from margrave.models.patches import with_smaller_patches
 from margrave.models.registry import architecture
 
-USUAL_SIDE = 224
+LONGEST_REASON = 600
 
 
 class Classifier(NamedTuple):
-    model: nn.Module
+    model: "Preprocessed"
     input_shape: tuple[int, int, int]
     classes: tuple[str, ...]
 
 
 class Preprocessed(nn.Module):
-    """Resize, colour and normalise inside the model, so that radii are in raw pixels."""
+    """Resize, colour and normalise inside the model, so that radii are in raw pixels.
+
+    Images of the model's own size count as framed already.
+    """
 
     def __init__(
-        self, network: Any, input_shape: tuple[int, int, int], settings: Mapping[str, Any]
+        self,
+        network: Any,
+        input_shape: tuple[int, int, int],
+        settings: Mapping[str, Any],
+        framing: Framing | None = None,
     ) -> None:
         super().__init__()
         self.input_shape, self.flip = input_shape, bool(settings.get("do_flip_channel_order"))
-        self.standardise = _standardise(settings)
+        self.framing, self.standardise = framing, standardiser(settings)
         self.network = network
 
     def forward(self, inputs: Tensor) -> Tensor:
         channels, *sides = self.input_shape
-        if list(inputs.shape[2:]) != sides:
+        if list(inputs.shape[2:]) != sides and self.framing:
+            inputs = framed(inputs, self.framing)
+        elif list(inputs.shape[2:]) != sides:
             shrinks = inputs.shape[2] > sides[0] or inputs.shape[3] > sides[1]
             inputs = F.interpolate(inputs, sides, mode="bilinear", antialias=shrinks)
         inputs = self.standardise(inputs.expand(-1, channels, -1, -1))
@@ -90,96 +103,88 @@ def load_classifier(checkpoint: str | Path) -> Classifier:
             'Train it first, as the model "huggingface".'
         )
     names = model.network.config.id2label
-    return Classifier(model.eval(), model.input_shape, tuple(names[key] for key in sorted(names)))
+    classes = tuple(names[key] for key in sorted(names))
+    return Classifier(model.eval(), model.input_shape, classes)
 
 
 def _load(checkpoint: str, classes: int | None) -> tuple[Preprocessed, list[str]]:
-    """Return the model and the names of the weights that the checkpoint did not supply."""
+    """Return the model and the names of the weights that the checkpoint did not supply.
+
+    With ``classes`` the model is to be trained. It then takes whole images, however framed, and
+    only the stated settings, as the runs that are stored did.
+    """
+    origin = "" if Path(checkpoint).is_dir() else " from Hugging Face (downloaded the first time)"
+    note(f"Loading {checkpoint}{origin}.")
     transformers = require("transformers", "hf")
+    with _explained(checkpoint), _quiet(transformers):
+        config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+        _refuse_other_kinds(transformers, config, checkpoint)
+        if classes not in (None, config.num_labels):
+            config.num_labels = classes
+        network, loading = transformers.AutoModelForImageClassification.from_pretrained(
+            checkpoint,
+            config=config,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        if classes is None:
+            settings, framing = checked_settings(transformers, checkpoint, config)
+        else:
+            settings, framing = stored_settings(transformers, checkpoint, config), None
+    mismatched = (each if isinstance(each, str) else each[0] for each in loading["mismatched_keys"])
+    untrained = sorted({*loading["missing_keys"], *mismatched})
+    channels = settings["timm"]["input_size"][0] if "timm" in settings else 3
+    shape = (getattr(config, "num_channels", channels), *sides_of(settings, config))
+    return Preprocessed(network.float(), shape, settings, framing), untrained
+
+
+def _refuse_other_kinds(transformers: Any, config: Any, checkpoint: str) -> None:
+    if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        return
+    reads_text = hasattr(config, "vocab_size") and not hasattr(config, "image_size")
+    why = " Models of text take tokens, which have no small changes to attack." * reads_text
+    raise InputError(f"{checkpoint} is a {config.model_type} model, not an image classifier.{why}")
+
+
+@contextmanager
+def _explained(checkpoint: str) -> Iterator[None]:
     try:
-        with _quiet(transformers):
-            config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
-            if classes not in (None, config.num_labels):
-                config.num_labels = classes
-            network, loading = transformers.AutoModelForImageClassification.from_pretrained(
-                checkpoint,
-                config=config,
-                use_safetensors=True,
-                trust_remote_code=False,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-            settings = _preprocessing(transformers, checkpoint, config)
+        yield
+    except (MargraveError, MargraveWarning, MemoryError):
+        raise
     except Exception as error:  # The hub, the parsers and each architecture raise their own.
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        reason = " ".join(str(error).split())[:LONGEST_REASON] or type(error).__name__
+        if isinstance(error, ImportError) and "timm" in reason:
+            raise InputError(
+                f"{checkpoint} is a timm model, which needs the package timm and, with it, "
+                "torchvision. Run: pip install timm"
+            ) from error
         raise InputError(
             f"Cannot load {checkpoint} as a Hugging Face image classifier: {reason}\n"
             "It must be a hub name or a folder with config.json and safetensors weights. "
             "Pickled weights and code that comes with a model are never used."
         ) from error
-    mismatched = (each if isinstance(each, str) else each[0] for each in loading["mismatched_keys"])
-    untrained = sorted({*loading["missing_keys"], *mismatched})
-    shape = (getattr(config, "num_channels", 3), *_sides(settings, config))
-    return Preprocessed(network.float(), shape, settings), untrained
 
 
 @contextmanager
 def _quiet(transformers: Any) -> Iterator[None]:
-    """Hold back transformers' own load report, which ours replaces."""
-    logging = transformers.utils.logging
+    """Hold back transformers' own load report, which ours replaces. Downloads keep their bars."""
+    logging, hub = transformers.utils.logging, require("huggingface_hub.utils", "hf")
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    downloads = not hub.are_progress_bars_disabled()
     logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    if bars:
+        logging.disable_progress_bar()  # This switches the hub's bars off too.
+    if downloads:
+        hub.enable_progress_bars()
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
-
-
-def _preprocessing(transformers: Any, checkpoint: str, config: Any) -> dict[str, Any]:
-    """Read the image processor's settings. The processor itself would need torchvision."""
-    if timm := getattr(config, "pretrained_cfg", None):
-        sides = dict(zip(("height", "width"), timm["input_size"][1:], strict=True))
-        return {"image_mean": timm["mean"], "image_std": timm["std"], "size": sides}
-    path = transformers.utils.cached_file(
-        checkpoint, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
-    )
-    if path is None:
-        warnings.warn(
-            f"{checkpoint} has no preprocessor_config.json, so its inputs are not normalised.",
-            MargraveWarning,
-            stacklevel=2,
-        )
-        return {}
-    return dict(json.loads(Path(path).read_text(encoding="utf-8")))
-
-
-def _sides(settings: Mapping[str, Any], config: Any) -> tuple[int, int]:
-    """Return the height and width of what the processor would hand to the network."""
-    size = settings.get("crop_size") if settings.get("do_center_crop", True) else None
-    size = size or settings.get("size") or getattr(config, "image_size", None) or USUAL_SIDE
-    if isinstance(size, Mapping):
-        side = size.get("shortest_edge", USUAL_SIDE)
-        return size.get("height", side), size.get("width", side)
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
-
-
-def _standardise(settings: Mapping[str, Any]) -> Standardise:
-    """Fold the processor's rescaling of bytes and its normalisation into one layer."""
-    gain = (
-        255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255
-    )
-    mean, std = torch.zeros(1), torch.ones(1)
-    if settings.get("do_normalize", True):
-        mean = torch.tensor(settings.get("image_mean") or 0.0)
-        std = torch.tensor(settings.get("image_std") or 1.0)
-    if settings.get("rescale_offset"):
-        mean = mean + 1
-    if settings.get("include_top"):  # EfficientNet divides by the deviation a second time.
-        std = std * torch.tensor(settings.get("image_std") or 1.0)
-    return Standardise(mean / gain, std / gain)
 
 
 def _some(names: list[str]) -> str:

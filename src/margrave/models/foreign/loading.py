@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from margrave.core.errors import InputError
 from margrave.core.progress import note
 from margrave.layers.standardise import Standardise
 from margrave.models.foreign.about import About
-from margrave.models.foreign.checkpoints import call_factory, load_weights
+from margrave.models.foreign.checkpoints import call_factory, is_torchscript, load_weights
 from margrave.models.foreign.onnx.reading import read_onnx
 from margrave.models.pretrained import load_classifier
 
@@ -19,6 +20,10 @@ FACTORY = re.compile(r"[\w.]+:[\w.]+")
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 HUB_PREFIX = "hf:"
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+OTHER_FORMATS = {
+    **dict.fromkeys((".pkl", ".pickle", ".joblib"), "a pickle"),
+    **dict.fromkeys((".h5", ".keras", ".tflite"), "a model of Keras or TensorFlow"),
+}
 
 Statistic = float | Sequence[float] | None
 
@@ -31,6 +36,7 @@ class Foreign:
     about: About
 
 
+@torch.inference_mode(False)  # Attacks need weights that autograd may keep.
 def load_foreign(
     name: str | Path,
     *,
@@ -58,8 +64,9 @@ def load_foreign(
         _refuse_other_files(path)
         model, about = read_onnx(path, input_shape)
     elif name.startswith(HUB_PREFIX) or (path / "config.json").is_file() or _is_hub_name(name):
-        model, shape, classes = load_classifier(name.removeprefix(HUB_PREFIX))
-        about = About(input_shape=shape, classes=classes)
+        model, about = _from_hugging_face(name.removeprefix(HUB_PREFIX))
+        if mean is not None or std is not None:
+            note(f"{name} normalises its inputs itself. --mean and --std come on top of that.")
     else:
         raise InputError(
             f"There is no model at {name}. Give a run folder, an .onnx file, "
@@ -72,15 +79,33 @@ def load_foreign(
     return Foreign(model.eval(), about)
 
 
+def _from_hugging_face(checkpoint: str) -> tuple[nn.Module, About]:
+    model, shape, classes = load_classifier(checkpoint)
+    # A checkpoint that never named its classes has these stand-ins, and one output has one name.
+    unnamed = len(classes) < 2 or all(name == f"LABEL_{at}" for at, name in enumerate(classes))
+    names = None if unnamed else classes
+    return model, About(input_shape=shape, classes=names, framing=model.framing)
+
+
 def _is_hub_name(name: str) -> bool:
     """Take owner/model for a hub name, unless it looks like a mistyped path."""
     owner = Path(name).parent
-    named_as_file = name.endswith((".onnx", ".pt2", *WEIGHT_SUFFIXES))
+    named_as_file = name.endswith((".onnx", ".pt2", *WEIGHT_SUFFIXES, *OTHER_FORMATS))
     is_local = owner.exists() or owner.name == "runs"
     return bool(HUB_NAME.fullmatch(name)) and not is_local and not named_as_file
 
 
 def _refuse_other_files(path: Path) -> None:
+    if is_torchscript(path):
+        raise InputError(
+            f"{path} is TorchScript, which is code, and margrave runs no file. Give the model as "
+            "an .onnx file, or name its factory and pass its state_dict() as --weights."
+        )
+    if path.suffix.lower() in OTHER_FORMATS:
+        raise InputError(
+            f"{path} is named as {OTHER_FORMATS[path.suffix.lower()]}, which margrave does not "
+            "open. Convert the model to an .onnx file."
+        )
     if path.suffix.lower() in WEIGHT_SUFFIXES:
         raise InputError(
             f"{path} is read only as weights. Name the code that builds the model too: "
