@@ -198,10 +198,12 @@ class Branching(nn.Module):
 )
 def test_a_refusal_leaves_the_older_file(tmp_path, model, options, cause):
     path = tmp_path / "model.pt2"
-    path.write_text("older")
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("model/extra/margrave.json", "{}")
+    older = path.read_bytes()
     with pytest.raises(mg.MargraveError, match=cause):
         mg.export(model, (2,), path, **options)
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["older"]
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [older]
 
 
 def test_an_unknown_format_lists_the_known_ones(tmp_path):

@@ -29,9 +29,11 @@ def export(
     """Write a file that runs without margrave, and check that it gives the same logits."""
     from margrave.cli.judging import read_request, read_subject
     from margrave.core.progress import note
+    from margrave.core.writable import check_writable
     from margrave.exporting import files
     from margrave.exporting.radius import CAVEAT
 
+    check_writable(out, "export", inputs=[model, weights, data])
     changes = read_request(None, norm=norm, radius=radius).threat
     subject = read_subject(model, weights, mean, std, "cpu")
     examples = subject.data(data, {}) if data else None

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,22 @@ from margrave.certificates.radii import Prover
 from margrave.core.errors import InputError, MargraveError, UnboundedError
 from margrave.core.files import replacing, to_json
 from margrave.core.judging import broken_weight, count_classes, judging, placement
-from margrave.core.threat import Threat
+from margrave.core.outputs import as_rows, head_of, output_tensor
+from margrave.core.threat import ScaleSource, Threat
+from margrave.core.writable import check_writable
 from margrave.exporting import onnx, program
+from margrave.exporting.checking import (
+    COMPARED_BATCHES,
+    check_before_squash,
+    check_model,
+    check_outputs,
+)
 from margrave.exporting.freezing import frozen, replace_fourier_layers
 from margrave.exporting.radius import WithRadius, constants
 from margrave.graph.tracing import quietly
 from margrave.models.foreign.about import About
 
 FORMATS: dict[str, Any] = {".onnx": onnx, ".pt2": program}
-TOLERANCE = 1e-4
-COMPARED_BATCHES = (1, 5)
 UNIT_BALL = Threat("l2", 1.0)
 
 
@@ -43,12 +49,16 @@ def export(
     The threat, the names of classes and features and, if the model can be bounded, the
     certificate's constants are stored with it. ``radius_output`` adds a second output: each
     input's radius by the global bound, in the threat's norm and scale, less exact than a proof.
+    Of existing files, only an earlier export is replaced.
     """
     names = {"classes": classes, "features": features}
     listed: dict[str, Any] = {
         key: None if each is None else tuple(map(str, each)) for key, each in names.items()
     }
-    about = About(input_shape=tuple(map(int, input_shape)), threat=threat, **listed)
+    source: ScaleSource | None = "given" if threat and threat.scale is not None else None
+    about = About(
+        input_shape=tuple(map(int, input_shape)), threat=threat, scale_source=source, **listed
+    )
     return write_export(model, about, Path(path), radius_output=radius_output)
 
 
@@ -59,42 +69,71 @@ def write_export(model: nn.Module, about: About, path: Path, *, radius_output: b
         raise InputError(f"Cannot tell the format of {path}. Name it .onnx, or .pt2 for PyTorch.")
     if not shape or min(shape) < 1:
         raise InputError(f"input_shape must be the shape of one input, not {shape}.")
-    model = _in_float32_on_the_cpu(model)
-    probes = _probes(shape, threat)
+    check_writable(path, "export")
+    model, probes = _in_float32_on_the_cpu(model), _probes(shape, threat)
     _check_weights_and_names(model, probes, classes)
     with judging(model), torch.no_grad():
-        plain = frozen(model, probes[:2])
+        scores = Scores(model, probes)
+        check_model(scores, probes)
+        squashed = head_of(scores, probes).squash is not None
+        plain = frozen(scores, probes[:2])
     prover = _prover(plain, shape, threat)
     if radius_output and prover is None:
         prover = Prover(model, shape, threat or UNIT_BALL)  # Its refusal names the user's layers.
     metadata = to_json(
         about.record() | {"margrave": __version__, "certificate": prover and constants(prover)}
     )
-
-    def finished(network: nn.Module) -> nn.Module:
-        return WithRadius(network, prover) if radius_output and prover else network
-
+    shipped, live = (
+        WithRadius(each, prover) if radius_output and prover else each for each in (plain, scores)
+    )
     outputs = ["logits", "radius"] if radius_output else ["logits"]
     replace_fourier_layers(plain, file_format.Fourier)
     with judging(model), torch.no_grad(), replacing(path) as scratch:
         try:
             with quietly():
-                traced = program.with_any_batch(finished(plain), probes[:2].clone())
+                traced = program.with_any_batch(shipped, probes[:2].clone())
                 file_format.write(traced, outputs, metadata, scratch, path)
-                shipped = file_format.opened(scratch)
-                _compare(shipped, finished(model), probes, outputs)
-        except (MargraveError, OSError):
+                run = file_format.opened(scratch)
+                check_outputs(run, live, probes, outputs, squashed=squashed)
+            if squashed and (reopened := file_format.as_module(scratch, shape)):
+                check_before_squash(reopened, scores, probes)
+        except (MargraveError, OSError, MemoryError):
             raise
         except Exception as error:  # Exporters and runtimes raise many classes of their own.
             raise InputError(f"Cannot export this model to {path}: {_root_cause(error)}") from error
     return path
 
 
+class Scores(nn.Module):
+    """A model's scores as one tensor with a batch axis, whatever it wraps them in or squeezes."""
+
+    def __init__(self, model: nn.Module, probes: Tensor) -> None:
+        super().__init__()
+        self.model = model
+        one, two = (output_tensor(model(probes[:batch].clone())) for batch in (1, 2))
+        self.row = (as_rows(two, 2).shape[1],) if two.ndim > 1 else ()
+        self.reshapes = (one.shape, two.shape) != ((1, *self.row), (2, *self.row))
+        self.training = False
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        scores = output_tensor(self.model(inputs))
+        return scores.reshape(inputs.shape[0], *self.row) if self.reshapes else scores
+
+
 def _in_float32_on_the_cpu(model: nn.Module) -> nn.Module:
-    device, dtype = placement(model)
-    if device.type == "cpu" and dtype in (torch.float32, None):
+    """Return the model or a copy. The model stays where it is, and needs no more memory there."""
+    tensors = [*model.parameters(), *model.buffers()]
+    tensors += [v for each in model.modules() for v in vars(each).values() if isinstance(v, Tensor)]
+    converts = placement(model)[1] not in (torch.float32, None)
+    if not converts and all(each.is_cpu for each in tensors):
         return model
-    return copy.deepcopy(model).to("cpu", torch.float32)
+    copies: dict[int, Any] = {}
+    for tensor in tensors:
+        dtype = torch.float32 if converts and tensor.is_floating_point() else tensor.dtype
+        moved = tensor.detach().to("cpu", dtype, copy=True)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        copies[id(tensor)] = nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
+    return copy.deepcopy(model, copies)
 
 
 def _probes(shape: tuple[int, ...], threat: Threat | None) -> Tensor:
@@ -120,24 +159,6 @@ def _prover(plain: nn.Module, shape: tuple[int, ...], threat: Threat | None) -> 
         return Prover(plain, shape, threat or UNIT_BALL)
     except UnboundedError:
         return None
-
-
-def _compare(
-    shipped: Callable[[Tensor], list[Tensor]], live: nn.Module, probes: Tensor, names: list[str]
-) -> None:
-    for batch in COMPARED_BATCHES:
-        results = live(probes[:batch].clone())
-        expected = [results] if isinstance(results, Tensor) else results
-        if not expected[0].isfinite().all():
-            raise InputError("Cannot export this model: its logits hold NaN or infinite values.")
-        for name, ours, theirs in zip(names, expected, shipped(probes[:batch]), strict=True):
-            allowed = TOLERANCE * max(1.0, float(ours.nan_to_num(posinf=0).abs().max()))
-            if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 0, allowed):
-                raise InputError(
-                    f"The exported {name} differ from the model's by more than {allowed:.1g} on a "
-                    f"batch of {batch}, so nothing was written. Is the model random, or does it "
-                    "branch on the size of its batch?"
-                )
 
 
 def _root_cause(error: BaseException) -> str:

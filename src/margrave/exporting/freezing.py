@@ -78,11 +78,25 @@ def frozen(model: nn.Module, examples: Tensor) -> nn.Module:
                 node.name, FrozenFourier(kind, _checked(constants[weight], node), window)
             )
             copies[node] = graph.call_module(node.name, (operand(images),))
+        elif getattr(node.target, "overloadpacket", None) is torch.ops.aten.squeeze:
+            source, axes = node.all_input_nodes[0], _squeezed_axes(node)
+            squeeze = torch.ops.aten.squeeze.dims
+            copies[node] = (
+                graph.call_function(squeeze, (operand(source), axes)) if axes else operand(source)
+            )
         else:
             copies[node] = graph.node_copy(node, operand)
             copies[node].meta = {}
     graph.output(operand(result))
     return fx.GraphModule(root, graph).eval()
+
+
+def _squeezed_axes(node: fx.Node) -> list[int]:
+    """List the axes that go at every batch size, so that a batch of one keeps its own."""
+    sides = node.all_input_nodes[0].meta["val"].shape
+    named: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", range(len(sides)))
+    axes = [named] if isinstance(named, int) else named
+    return [axis for axis in axes if sides and isinstance(sides[axis], int) and sides[axis] == 1]
 
 
 def _needed_for(result: fx.Node) -> list[fx.Node]:

@@ -1,20 +1,23 @@
 """The ONNX format, with standard operators only."""
 
 import hashlib
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.extras import require
 from margrave.core.files import replacing
 from margrave.exporting.freezing import FrozenFourier
 from margrave.models.foreign.about import KEY
 from margrave.models.foreign.onnx.checking import runtime_session
 from margrave.models.foreign.onnx.fourier import FourierLayer
+from margrave.models.foreign.onnx.reading import read_onnx
 
 OPSET = 20
 # A protobuf message ends at 2 GiB; larger weights go into a second file.
@@ -66,6 +69,16 @@ def write(
 def opened(path: Path) -> Callable[[Tensor], list[Tensor]]:
     session = runtime_session(path)
     return lambda inputs: list(map(torch.tensor, session.run(None, {"inputs": inputs.numpy()})))
+
+
+def as_module(path: Path, shape: tuple[int, ...]) -> nn.Module | None:
+    """Read the file as a recipient's margrave would, which checks it against onnxruntime too."""
+    try:
+        return read_onnx(path, shape)[0]
+    except InputError as error:
+        message = f"Only the file's final outputs were checked. {error.__cause__ or error}"
+        warnings.warn(message, MargraveWarning, stacklevel=2)
+        return None
 
 
 def _spell_out_fourier_layers(proto: Any) -> None:

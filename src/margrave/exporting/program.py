@@ -1,5 +1,6 @@
 """The .pt2 format: a torch.export program, which ``torch.export.load`` runs on its own."""
 
+import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,8 +47,14 @@ def write(
 ) -> None:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It would ship the paths of this machine.
-    with scratch.open("wb") as file:
-        torch.export.save(program, file, extra_files={f"{KEY}.json": metadata})
+    # Torch's own writer aborts the process when a disk is full, so it gets only memory.
+    content = io.BytesIO()
+    torch.export.save(program, content, extra_files={f"{KEY}.json": metadata})
+    scratch.write_bytes(content.getbuffer())
+
+
+def as_module(path: Path, shape: tuple[int, ...]) -> nn.Module:
+    return torch.export.load(path).module()
 
 
 def opened(path: Path) -> Callable[[Tensor], list[Tensor]]:
