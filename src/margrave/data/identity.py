@@ -12,6 +12,7 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest, xxh3_128
 
 from margrave.data.split import Split
+from margrave.data.streams import as_pixels
 
 VALUES_PER_BATCH = 2**20
 
@@ -37,6 +38,14 @@ def examples_identity(split: Split) -> str:
     return digest.hexdigest()
 
 
+def digest_of(*numbers: Tensor) -> str:
+    """Return one hash of several lists of keys or labels."""
+    digest = xxh3_128(repr([len(each) for each in numbers]).encode())
+    for each in numbers:
+        digest.update(each.cpu().numpy().astype("<i8").tobytes())
+    return digest.hexdigest()
+
+
 def _stored_batches(split: Split) -> Iterator[tuple[int, Tensor]]:
     """Yield the position of each batch, and its stored values with one row for each example."""
     size = max(1, VALUES_PER_BATCH // max(1, math.prod(split.input_shape)))
@@ -54,7 +63,7 @@ def _keys(inputs: Tensor) -> list[int]:
     if inputs.dtype == torch.uint8:
         return [xxh3_64_intdigest(row) for row in inputs.numpy()]
     floats = inputs.float() + 0.0  # The sum turns -0.0 into 0.0.
-    pixels = (floats * 255).round().nan_to_num().clamp(0, 255).to(torch.uint8)
+    pixels = as_pixels(floats)
     are_pixels = (pixels / 255 == floats).all(1).tolist()
     rows = zip(pixels.numpy(), floats.numpy().astype("<f4", copy=False), are_pixels, strict=True)
     return [

@@ -84,18 +84,13 @@ def _count_classes(labels: Tensor) -> int:
     return len(counts)
 
 
-def relabel(split: Split, classes: Sequence[str]) -> Split:
-    """Renumber a split's labels for a model whose classes are ``classes``, matching by name.
-
-    Labels stay as they are if the two share no name, or if the split's classes are just 0, 1, …
-    """
+def relabel(split: Split, classes: Sequence[str], source: object) -> Split:
+    """Renumber a split's labels for ``classes``, by name. Labels that only count stay as they are."""
     if split.classes is None or tuple(classes) == split.classes:
         return split
     present, positions = split.labels.unique(return_inverse=True)
     names = [split.classes[label] for label in present.tolist()]
-    known = {key_of(name) for name in classes}
-    shared = sum(key_of(name) in known for name in names)
-    if shared == 0 or (shared < len(names) and split.classes == numbered(len(split.classes))):
-        return split
-    labels = numbers_of(names, classes, "The data")[positions]
+    if split.classes == numbered(len(split.classes)) and not set(names) <= set(classes):
+        return replace(split, classes=tuple(classes))
+    labels = numbers_of(names, classes, source)[positions]
     return replace(split, labels=labels, classes=tuple(classes))

@@ -1,25 +1,29 @@
 """From a name or a path to three splits."""
 
 import warnings
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.registry import checked_options
-from margrave.data.labels import numbered, numbers_of, relabel
+from margrave.data.dividing import Files, copies_warning, divide, lone_classes_warning
+from margrave.data.framing import Framing
+from margrave.data.labels import in_order, numbered, numbers_of, relabel
 from margrave.data.numbers import Mark
-from margrave.data.sources import Reading, locate, read
-from margrave.data.split import Data, Split, hold_out
+from margrave.data.options import Columns, Header, Layout, Separator, listed, reading_options
+from margrave.data.seen import Seen
+from margrave.data.sources import locate, read
+from margrave.data.split import Data, Split
 
-TEST_SHARE = 0.2
-VALIDATION_SHARE = 0.1
-MOST_VALIDATION_EXAMPLES = 5000
 VALUES_PER_BATCH = 2**22
+# The options that say what the values of an example are, and not where they are in a file.
+VALUE_OPTIONS = ("decimal", "divide_by", "exact_labels", "guessed")
 
 
 def load_data(
@@ -32,51 +36,146 @@ def load_data(
     | Annotated[list[PositiveInt], Field(min_length=2, max_length=3)]
     | None = None,
     label: str | int | None = None,
-    drop: list[str | int] | str | int | None = None,
+    drop: Columns | None = None,
     decimal: Mark | None = None,
     units: Literal["std", "raw"] | None = None,
+    classes: dict[str, int | str] | list[int | str] | None = None,
+    keep: Columns | None = None,
+    separator: Separator | None = None,
+    header: Header | None = None,
+    sheet: str | None = None,
+    exact_labels: bool | None = None,
+    layout: Layout | None = None,
+    divide_by: PositiveFloat | None = None,
+    guessed: dict[str, Any] | None = None,
 ) -> Data:
     """Load a data set by its name or path; the format is recognised from what is there.
 
     Where the files define no such split, ``seed`` draws, class by class, the share ``test`` of
-    all examples (20%) and the share ``validation`` of the rest (10%, at most 5,000).
+    all examples (20%) and the share ``validation`` of the rest (10%, at most 5,000). Copies of
+    an example stay in one split. ``classes`` lists the classes in the order of a model's outputs,
+    or maps their names to other names.
     Image files are scaled and cropped to ``size``: a side, (height, width) or (channels, height,
     width). In a table, ``label`` names the column of classes, ``drop`` columns to leave out and
     ``decimal`` the decimal mark. ``units`` says whether a radius counts in the training
     examples' standard deviations, as it does for tables, or in raw units, as it does for images.
+    The other options override what a reader would guess; see docs/data.md.
     """
-    given: dict[str, Any] = {"validation": validation, "test": test, "seed": seed, "size": size}
-    given |= {"label": label, "drop": drop, "decimal": decimal, "units": units}
-    options = {key: value for key, value in given.items() if value is not None}
-    options = checked_options(load_data, options, "data")
-    source = locate(source)
+    given = {key: value for key, value in locals().items() if key != "source" and value is not None}
+    options = checked_options(load_data, given, "data")
+    files = read_files(locate(source), options)
+    check_applied(files, options)
+    data = divided(with_classes(files))
+    for line in data.warnings[len(files.warnings) :]:  # Readers have announced their own.
+        warnings.warn(line, MargraveWarning, stacklevel=2)
+    return data
+
+
+def read_files(
+    source: str | Path,
+    options: Mapping[str, Any],
+    *,
+    size: Collection[int] | None = None,
+    framing: Framing | None = None,
+) -> Files:
+    """Read what ``locate`` returned. ``size`` and ``framing`` fit image files to a model."""
     how = reading_options(options)
-    found = read(source, how)
+    found = read(source, replace(how, size=tuple(size) if size else how.size, framing=framing))
     splits = {name: replace(split, classes=found.classes) for name, split in found.splits.items()}
-    _check_shapes(splits, how, source)
-    train, held, tested = _divide(splits, options, source)
-    if options.get("units", "raw" if found.box or len(train.input_shape) > 1 else "std") == "std":
-        scale = _deviations(train if len(train) > 1 else tested)
+    shapes = {name: split.input_shape for name, split in splits.items()}
+    shape = next(iter(shapes.values()))
+    if len(set(shapes.values())) > 1:
+        raise InputError(f"The splits of {source} hold inputs of different shapes: {shapes}.")
+    if how.size and not size and shape[-len(how.size) :] != tuple(how.size):
+        raise InputError(f"Only image files are resized, and {source} has the shape {shape}.")
+    guessed = {**options.get("guessed", {}), **found.guesses}
+    options = {"seed": 0, **options} | ({"guessed": guessed} if guessed else {})
+    return Files(source, options, splits, found.classes, found.box, found.warnings, found.ignored)
+
+
+def check_applied(files: Files, given: Mapping[str, Any]) -> None:
+    """Refuse those of the ``given`` options that have no effect on these files."""
+    if files.test_name and "test" in given:
+        raise InputError(f"{files.source} has its own test examples, so data.test cannot be set.")
+    if ignored := [key for key in files.ignored if key in given]:
+        raise InputError(f"data.{ignored[0]} has no effect on data such as {files.source}.")
+    mapping = given.get("classes")
+    if isinstance(mapping, dict) and (strange := sorted(mapping.keys() - set(files.classes))):
+        raise InputError(
+            f"data.classes maps {listed(strange)}, but the classes of {files.source} are "
+            f"{listed(files.classes)}."
+        )
+
+
+def with_classes(files: Files) -> Files:
+    """Rename or reorder the classes as the option ``classes`` says."""
+    option = files.options.get("classes")
+    if option is None:
+        return files
+    if isinstance(option, dict):
+        names = [str(option.get(name, name)) for name in files.classes]
+        classes = in_order(set(names))
+        if all(isinstance(option.get(name), int) and option[name] >= 0 for name in files.classes):
+            classes = numbered(max(option[name] for name in files.classes) + 1)
     else:
-        scale = None
-    return Data(train, held, tested, found.classes, found.box, scale, str(source), options)
+        names, classes = list(files.classes), tuple(map(str, option))
+        if files.classes == numbered(len(classes)) and set(names) != set(classes):
+            names = list(classes)
+    table = numbers_of(names, classes, files.source)
+    splits = {
+        name: replace(split, labels=table[split.labels], classes=classes)
+        for name, split in files.splits.items()
+    }
+    return replace(files, splits=splits, classes=classes)
+
+
+def divided(files: Files, *, avoid: Tensor | None = None, by_position: bool = False) -> Data:
+    """Make the three splits; see ``divide``."""
+    parts = divide(files, avoid=avoid, by_position=by_position)
+    train, held, test = parts.train.split, parts.validation.split, parts.test.split
+    scale = deviations(train if len(train) > 1 else test) if counts_in_deviations(files) else None
+    caveats = (*copies_warning(parts.copies(), len(test)), *lone_classes_warning(files))
+    return Data(
+        *(train, held, test, files.classes, files.box, scale, str(files.source), files.options),
+        warnings=(*files.warnings, *caveats),
+        files=files,
+    )
+
+
+def counts_in_deviations(files: Files) -> bool:
+    usual = "raw" if files.box or len(files.first.input_shape) > 1 else "std"
+    return bool(files.options.get("units", usual) == "std")
+
+
+def recognised(seen: Seen, files: Files) -> Seen:
+    """Add the keys of the image files that trained a model at another size than they have now."""
+    shape = files.first.input_shape
+    is_folder = isinstance(files.source, Path) and files.source.is_dir()
+    for other in seen.shapes:
+        if other != shape and len(other) == len(shape) == 3 and is_folder:
+            resized = read_files(files.source, files.options, size=other)
+            keys = [
+                files.keyed(name).keys[resized.keyed(name).among(seen.trained)]
+                for name in files.splits
+            ]
+            seen = seen.after([Seen(torch.cat(keys))])
+    return seen
 
 
 def load_like(source: str | Path, data: Data) -> Split:
     """Load more training examples, such as generated images, shaped and labelled as ``data``."""
+    options = {key: each for key, each in (data.options or {}).items() if key in VALUE_OPTIONS}
     size = data.input_shape if len(data.input_shape) == 3 else None
-    found = read(locate(source), Reading(size=size))
-    if "train" not in found.splits:
+    files = read_files(locate(source), options, size=size)
+    if "train" not in files.splits:
         raise InputError(f"{source} holds only test examples, which must not be trained on.")
-    split = replace(found.splits["train"], classes=found.classes).subset(slice(None))
-    if split.input_shape != data.input_shape or found.box != data.box:
+    split = files.splits["train"].subset(slice(None))
+    if split.input_shape != data.input_shape or files.box != data.box:
         raise InputError(
-            f"{source} holds inputs of shape {split.input_shape} in the range {found.box}, but "
+            f"{source} holds inputs of shape {split.input_shape} in the range {files.box}, but "
             f"the data's have shape {data.input_shape} and range {data.box}."
         )
-    if found.classes != numbered(len(found.classes)):
-        numbers_of(found.classes, data.classes, source)
-    split = relabel(split, data.classes)
+    split = relabel(split, data.classes, source)
     split.check_labels(len(data.classes))
     return split
 
@@ -93,57 +192,15 @@ def moments(split: Split) -> tuple[Tensor, Tensor]:
     return origin + total / len(split), variance.sqrt()
 
 
-def reading_options(options: dict[str, Any]) -> Reading:
-    size, drop = options.get("size"), options.get("drop", [])
-    return Reading(
-        size=(size, size) if isinstance(size, int) else size,
-        label=str(options["label"]) if "label" in options else None,
-        drop=[str(name) for name in (drop if isinstance(drop, list) else [drop])],
-        decimal=options.get("decimal"),
-    )
-
-
-def _check_shapes(splits: dict[str, Split], how: Reading, source: object) -> None:
-    shapes = {name: split.input_shape for name, split in splits.items()}
-    shape = next(iter(shapes.values()))
-    if len(set(shapes.values())) > 1:
-        raise InputError(f"The splits of {source} hold inputs of different shapes: {shapes}.")
-    if how.size and shape[-len(how.size) :] != tuple(how.size):
-        raise InputError(f"Only image files are resized, and {source} has the shape {shape}.")
-
-
-def _divide(
-    splits: dict[str, Split], options: dict[str, Any], source: object
-) -> tuple[Split, Split, Split]:
-    seed = options["seed"]
-    test = splits.get("test") or splits.get("validation")
-    own_validation = splits.get("validation") if "test" in splits else None
-    train = splits["train"] if "train" in splits else next(iter(splits.values())).subset(slice(0))
-    if test is not None and "test" in options:
-        raise InputError(f"{source} has its own test examples, so data.test cannot be set.")
-    if options.get("test") == 1:
-        train, test = train.subset(slice(0)), train
-    elif test is None:
-        train, test = hold_out(train, options.get("test", TEST_SHARE), seed)
-        if not len(test):
-            raise InputError(f"{source} has {len(train)} examples, too few to set some aside.")
-    if own_validation is not None and "validation" not in options:
-        # Subsets copy when they are read, which protects a mapped cache from being written to.
-        train, held = hold_out(train, 0, seed)[0], own_validation.subset(slice(None))
-    else:
-        usual = min(VALIDATION_SHARE, MOST_VALIDATION_EXAMPLES / max(1, len(train)))
-        train, held = hold_out(train, options.get("validation", usual), seed)
-    return train, held, test.subset(slice(None))
-
-
-def _deviations(split: Split) -> Tensor:
-    deviations = moments(split)[1].float()
-    constant = (deviations == 0).flatten().nonzero().flatten().tolist()
+def deviations(split: Split) -> Tensor:
+    """Return the scale in which a radius counts: each feature's deviation, or 1 if it has none."""
+    found = moments(split)[1].float()
+    constant = (found == 0).flatten().nonzero().flatten().tolist()
     if constant:
-        names = [split.features[at] if split.features else str(at + 1) for at in constant[:10]]
+        names = [split.features[at] if split.features else at + 1 for at in constant]
         message = (
-            f"{len(constant)} features never vary in the training examples ({', '.join(names)}). "
-            "A radius counts in their raw units."
+            f"{len(constant)} features never vary in the examples that set the scale "
+            f"({listed(names)}). A radius counts in their raw units."
         )
-        warnings.warn(message, MargraveWarning, stacklevel=3)
-    return deviations.where(deviations > 0, 1.0)
+        warnings.warn(message, MargraveWarning, stacklevel=4)
+    return found.where(found > 0, 1.0)

@@ -1,9 +1,27 @@
-"""An order of examples in which the first few stand for all, however the file is sorted."""
+"""Choose examples class by class, so that a part stands for all however the file is sorted."""
 
 import math
 
 import torch
 from torch import Tensor
+
+
+def draw(labels: Tensor, share: float, seed: int) -> tuple[Tensor, Tensor]:
+    """Return a random order of the examples, and a mask on ``share`` of each class."""
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    by_class = order[labels[order].argsort(stable=True)]
+    quota = (torch.arange(len(labels) + 1, dtype=torch.float64) * share + 1e-9).floor()
+    held = torch.zeros(len(labels), dtype=torch.bool)
+    held[by_class] = quota.diff() > 0
+    return order, held
+
+
+def occurrence(values: Tensor) -> Tensor:
+    """Count, for each entry, the equal entries before it."""
+    order = values.argsort(stable=True)
+    counts = values[order].unique_consecutive(return_counts=True)[1]
+    ranks = torch.arange(len(values)) - (counts.cumsum(0) - counts).repeat_interleave(counts)
+    return torch.empty_like(ranks).index_put_((order,), ranks)
 
 
 def fair_order(labels: Tensor) -> Tensor:
@@ -14,7 +32,7 @@ def fair_order(labels: Tensor) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     shuffled = torch.randperm(len(labels), generator=generator)
     by_class = shuffled[classes[shuffled].argsort(stable=True)]
-    rank = torch.arange(len(labels)) - (counts.cumsum(0) - counts).repeat_interleave(counts)
+    rank = occurrence(classes[by_class])
     # Each class is spread evenly over [0, 1). Its random start gives rare classes their chance.
     start = torch.rand(len(counts), generator=generator, dtype=torch.float64)
     place = (rank + start[classes[by_class]]) / counts[classes[by_class]]

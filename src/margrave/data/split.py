@@ -1,16 +1,19 @@
 """Labelled examples, in memory or mapped from disk."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from margrave.core.errors import InputError
-from margrave.data.sampling import fair_order
+from margrave.data.sampling import draw, fair_order
+from margrave.data.streams import ONE_TENSOR, checked_pair, spooled
+
+if TYPE_CHECKING:
+    from margrave.data.dividing import Files
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +81,8 @@ class Data:
     """A data set: three splits, and the box and scale that threats to it should use.
 
     ``source`` and ``options`` are the arguments with which ``load_data`` gives it again.
-    ``warnings`` are caveats on any figure that is measured on ``test``.
+    ``warnings`` are caveats on any figure that is measured on ``test``. ``files`` is what was
+    read, before it was divided.
     """
 
     train: Split
@@ -90,6 +94,7 @@ class Data:
     source: str | None = None
     options: dict[str, Any] | None = None
     warnings: tuple[str, ...] = ()
+    files: "Files | None" = field(default=None, repr=False)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -98,11 +103,7 @@ class Data:
 
 def hold_out(split: Split, share: float, seed: int = 0) -> tuple[Split, Split]:
     """Divide a split at random, class by class, into the rest and ``share`` of it."""
-    order = torch.randperm(len(split), generator=torch.Generator().manual_seed(seed))
-    by_class = order[split.labels[order].argsort(stable=True)]
-    quota = (torch.arange(len(split) + 1, dtype=torch.float64) * share + 1e-9).floor()
-    held = torch.zeros(len(split), dtype=torch.bool)
-    held[by_class] = quota.diff() > 0
+    order, held = draw(split.labels, share, seed)
     # Both parts stay shuffled, so that their first examples are a fair sample of a sorted file.
     return split.subset(order[~held[order]]), split.subset(order[held[order]])
 
@@ -112,53 +113,20 @@ def as_split(examples: Any) -> Split:
     if isinstance(examples, Split):
         split = examples
     elif isinstance(examples, Dataset | DataLoader):
-        split = _from_pair(*_drain(examples))
+        split = Split(*spooled(examples)).subset(slice(None))
     elif isinstance(examples, tuple | list) and len(examples) == 2:
-        split = _from_pair(*examples)
+        split = Split(*checked_pair(*examples))
+        if not isinstance(examples[0], Tensor):
+            # A subset copies what it reads, which protects an array that is mapped read-only.
+            split = split.subset(slice(None))
     else:
+        several = isinstance(examples, Mapping) or (
+            isinstance(examples, tuple) and len(examples) > 2
+        )
         raise InputError(
             "Examples must be a split such as data.test, an (inputs, labels) pair, a Dataset or "
-            f"a DataLoader, not {type(examples).__name__}."
+            f"a DataLoader, not {type(examples).__name__}." + (f" {ONE_TENSOR}" if several else "")
         )
     if not len(split):
         raise InputError("There are no examples.")
     return split
-
-
-def _drain(examples: Dataset[Any] | DataLoader[Any]) -> tuple[Tensor, Tensor]:
-    loader = examples if isinstance(examples, DataLoader) else DataLoader(examples, 256)
-    with torch.random.fork_rng([]):  # A loader draws a seed from the caller's random state.
-        batches = list(loader)
-    if not batches or not all(
-        isinstance(each, tuple | list) and len(each) == 2 for each in batches
-    ):
-        raise InputError("A Dataset or DataLoader must give at least one (inputs, labels) pair.")
-    inputs, labels = zip(*batches, strict=True)
-    return torch.cat([_tensor(x) for x in inputs]), torch.cat([_tensor(y) for y in labels])
-
-
-def _tensor(values: Any) -> Tensor:
-    try:
-        return (
-            values.detach().cpu() if isinstance(values, Tensor) else torch.tensor(np.array(values))
-        )
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Inputs and labels must be arrays of numbers: {error}") from error
-
-
-def _from_pair(raw_inputs: Any, raw_labels: Any) -> Split:
-    inputs, labels = _tensor(raw_inputs), _tensor(raw_labels)
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if inputs.ndim < 2 or labels.shape != inputs.shape[:1]:
-        raise InputError(
-            f"Inputs of shape {tuple(inputs.shape)} need a batch axis and one label each, "
-            f"but the labels have shape {tuple(labels.shape)}."
-        )
-    if labels.is_floating_point() and not (labels == labels.round()).all():
-        raise InputError("Labels must be whole numbers that count classes from 0.")
-    if not inputs.is_floating_point():
-        raise InputError(
-            f"Inputs must be floats, not {inputs.dtype}. Divide 8-bit pixels by 255 first."
-        )
-    return Split(inputs, labels.long())

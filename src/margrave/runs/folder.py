@@ -11,24 +11,21 @@ from typing import Any
 
 import tomli_w
 import torch
-from filelock import FileLock, Timeout
 
 from margrave import __version__
-from margrave.core import collectives
+from margrave.core import collectives, locks
 from margrave.core.errors import InputError
-from margrave.core.files import read_json, to_json, write_json, write_text
-from margrave.recipes.reading import flattened, read_toml
+from margrave.core.files import replacing, to_json, write_json, write_text
+from margrave.data.seen import Seen
+from margrave.runs import facts as run_json
 from margrave.training.checkpoints import Checkpoints
 
+# The version of the weights' file and of environment.json. Other files have their own.
 VERSION = 1
 
-_OUR_FILES = (
-    *("model.safetensors", "checkpoint.pt", "checkpoint-previous.pt", "metrics.jsonl"),
-    *("results.json", "analyses.json", "report.html", "environment.json", "recipe.toml"),
-)
+_TRAINING_FILES = ("metrics.jsonl", "environment.json", "recipe.toml", "examples.safetensors")
+_DERIVED_FILES = ("results.json", "analyses.json", "report.html")
 _OUR_FOLDERS = ("judgements", "tensorboard")
-# These change nothing that is trained, so a resumed run may differ in them.
-_FREE_KEYS = ("certify.", "audit.", "train.checkpoint_seconds", "train.tensorboard")
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,11 @@ class RunFolder:
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.path)
 
+    @property
+    def replacement(self) -> "RunFolder":
+        """Where a run that overwrites this one trains, until its weights are whole."""
+        return RunFolder(self.path / "replacement")
+
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
@@ -51,13 +53,25 @@ class RunFolder:
         if not self.exists():
             reason = "it has no run.json" if self.path.exists() else "it does not exist"
             raise InputError(f"{self.path} is not a run folder: {reason}.")
-        facts = read_json(self.path / "run.json", version=VERSION)
-        if missing := {"model", "data", "threat", "input_shape", "classes"} - set(facts):
-            raise InputError(f"{self.path / 'run.json'} is damaged: it lacks {min(missing)!r}.")
-        return facts
+        if self.replacement.is_finished():
+            with self.locked():  # Which completes an exchange that was cut short.
+                pass
+        return run_json.read_facts(self.path / "run.json")
 
     def write_facts(self, facts: Mapping[str, Any]) -> None:
-        write_json(self.path / "run.json", {"version": VERSION, **facts}, indent=2)
+        rest = {key: value for key, value in facts.items() if key != "version"}
+        write_json(self.path / "run.json", {"version": run_json.VERSION, **rest}, indent=2)
+
+    def seen(self) -> Seen:
+        """Return the keys of the run's examples. Without its record, it knows that it has none."""
+        path = self.path / "examples.safetensors"
+        return Seen.read(path) if path.exists() else Seen(complete=False)
+
+    def write_seen(self, seen: Seen) -> None:
+        seen.write(self.path / "examples.safetensors")
+
+    def write_recipe(self, recipe: Mapping[str, Any]) -> None:
+        write_text(self.path / "recipe.toml", tomli_w.dumps(recipe))
 
     def recipe_text(self) -> str | None:
         path = self.path / "recipe.toml"
@@ -78,84 +92,95 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs out. The system drops the lock if this process is killed."""
-        lock = FileLock(self.path / ".lock", timeout=0)
-
-        def acquire() -> None:
-            if not self.exists():
-                self._check_empty()
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                lock.acquire()
-            except Timeout:
-                raise InputError(f"Another process is writing to {self.path}.") from None
-            except OSError as error:
-                raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
-            # What a killed process left half written.
-            for leftover in self.path.glob(".partial-*"):
-                leftover.unlink()
-
-        collectives.on_main(acquire)
-        try:
+        collectives.on_main(self.check_ours)
+        with locks.locked(self.path):
+            collectives.on_main(self.take_replacement)
             yield
-        finally:
-            lock.release()
 
-    def check_free(self, recipe: Mapping[str, Any], *, resume: bool, overwrite: bool) -> None:
-        """Refuse to start ``recipe`` here if that would lose something or mix two runs."""
-        if resume and overwrite:
-            raise InputError("Choose either resume or overwrite.")
-        if not self.holds_work():
+    def check_ours(self) -> None:
+        if self.exists():
             return
-        if resume:
-            self._check_same(recipe)
-        elif not overwrite:
-            raise InputError(
-                f"{self.path} already holds a run. Choose another --out, continue it with "
-                "--resume, or replace it with --overwrite (in Python: resume=, overwrite=)."
-            )
-
-    def _check_empty(self) -> None:
         if self.path.is_file() or any(
             not each.name.startswith(".") for each in self.path.glob("*")
         ):
             raise InputError(f"{self.path} exists and is not a run folder. Choose another --out.")
 
+    def is_finished(self) -> bool:
+        return self.exists() and self.weights.exists()
+
     def holds_work(self) -> bool:
         kept = (self.weights, self.path / "results.json", *self.checkpoints.paths)
-        return any(path.exists() for path in kept)
+        return any(path.exists() for path in kept) or self.replacement.exists()
 
-    def _check_same(self, recipe: Mapping[str, Any]) -> None:
-        before, now = flattened(read_toml(self.path / "recipe.toml")), flattened(recipe)
-        changes = [
-            f"  {key} was {before.get(key, 'unset')!r}, and is now {now.get(key, 'unset')!r}"
-            for key in sorted(before | now)
-            if before.get(key) != now.get(key) and not key.startswith(_FREE_KEYS)
-        ]
-        if changes:
-            cause = f"Cannot resume {self.path}: the recipe changed."
-            advice = f"To go on as it began, give {self.path / 'recipe.toml'} as the recipe."
-            raise InputError("\n".join([cause, *changes, advice]))
+    def to_resume(self) -> "RunFolder | None":
+        """Return the folder whose training --resume would continue, if there is one."""
+        if self.replacement.exists() and not self.replacement.is_finished():
+            return self.replacement
+        return self if self.exists() and self.holds_work() else None
 
-    def start(self, recipe: Mapping[str, Any] | None, facts: Mapping[str, Any]) -> None:
+    def to_start(self, *, overwrite: bool) -> "RunFolder":
+        """Return the folder in which a new training begins, so that nothing is lost unasked."""
+        if not self.holds_work():
+            return self
+        if not overwrite:
+            raise InputError(
+                f"{self.path} already holds a run. Choose another --out, continue it with "
+                "--resume, or replace it with --overwrite (in Python: resume=, overwrite=)."
+            )
+        self.replacement.check_ours()
+        return self.replacement
+
+    def start(
+        self,
+        recipe: Mapping[str, Any] | None,
+        facts: Mapping[str, Any],
+        device: torch.device | None = None,
+    ) -> None:
         """Remove the files of any earlier run, though none of the user's, and begin anew."""
-        for name in _OUR_FILES:
+        self.weights.unlink(missing_ok=True)
+        self._clear()
+        self.write_facts(facts)
+        if recipe:
+            self.write_recipe(recipe)
+        self.write_environment(device)
+
+    def write_environment(self, device: torch.device | None) -> None:
+        write_json(self.path / "environment.json", _environment(device), indent=2)
+
+    def take_replacement(self) -> None:
+        """Put a finished replacement in this run's place. If that is cut short, call it again."""
+        new = self.replacement
+        if not new.is_finished():
+            return
+        self._clear()
+        for name in (*_TRAINING_FILES, "run.json"):
+            if (new.path / name).exists():
+                with replacing(self.path / name) as scratch:
+                    shutil.copyfile(new.path / name, scratch)
+        if (new.path / "tensorboard").is_dir():
+            shutil.copytree(new.path / "tensorboard", self.path / "tensorboard")
+        # The weights go last: while they are in the replacement, the exchange counts as not done.
+        new.weights.replace(self.weights)
+        shutil.rmtree(new.path)
+
+    def _clear(self) -> None:
+        self.checkpoints.remove()
+        for name in (*_DERIVED_FILES, *_TRAINING_FILES):
             (self.path / name).unlink(missing_ok=True)
         for name in _OUR_FOLDERS:
             shutil.rmtree(self.path / name, ignore_errors=True)
-        self.write_facts(facts)
-        if recipe:
-            write_text(self.path / "recipe.toml", tomli_w.dumps(recipe))
-        write_json(self.path / "environment.json", _environment(), indent=2)
 
 
-def _environment() -> dict[str, Any]:
+def _environment(device: torch.device | None) -> dict[str, Any]:
+    on_gpu = device is not None and device.type == "cuda"
     return {
         "version": VERSION,
         "margrave": __version__,
         "torch": torch.__version__,
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
-        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "device": device and str(device),
+        "gpu": torch.cuda.get_device_name(device) if on_gpu else None,
         "threads": torch.get_num_threads(),
         "processes": collectives.world_size(),
     }

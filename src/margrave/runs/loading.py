@@ -36,6 +36,7 @@ def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> n
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise InputError(f"{run.weights} does not fit the model: {error}") from error
+    run.seen().attach(model)
     return model.eval()
 
 
@@ -46,13 +47,13 @@ def _rebuilt(blueprint: dict[str, Any] | None, run: RunFolder) -> nn.Module:
             "margrave.load(folder, model=MyModel()). On the command line, name its factory as "
             f"package.module:factory, with --weights {run.weights}."
         )
+    factory, shape = ARCHITECTURES[blueprint["name"]], tuple(blueprint["input_shape"])
+    classes, options = blueprint["classes"], blueprint["options"]
     try:
-        factory, shape = ARCHITECTURES[blueprint["name"]], tuple(blueprint["input_shape"])
-        classes, options = blueprint["classes"], dict(blueprint["options"])
-    except (KeyError, TypeError) as error:
-        raise InputError(f"{run.path / 'run.json'} is damaged: bad model entry {error}.") from error
-    with torch.random.fork_rng([]):
-        model = factory(shape, classes, **options)
-        if "low_rank" in blueprint:
-            restore_low_rank(model, blueprint["low_rank"])
+        with torch.random.fork_rng([]):
+            model = factory(shape, classes, **options)
+            if blueprint.get("low_rank"):
+                restore_low_rank(model, blueprint["low_rank"])
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{run.path / 'run.json'} is damaged: bad model entry: {error}") from error
     return model

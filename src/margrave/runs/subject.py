@@ -2,24 +2,39 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from margrave.core.devices import choose_device
 from margrave.core.errors import InputError
+from margrave.core.judging import count_classes
 from margrave.core.registry import checked_options
 from margrave.core.tensors import raw_bytes
-from margrave.core.threat import Threat
-from margrave.data.labels import relabel
-from margrave.data.loading import load_data
-from margrave.data.split import Data
+from margrave.core.threat import ScaleSource, Threat
+from margrave.data.dividing import Files, divide
+from margrave.data.framing import Framing
+from margrave.data.loading import (
+    check_applied,
+    counts_in_deviations,
+    deviations,
+    load_data,
+    read_files,
+)
+from margrave.data.matching import matched
+from margrave.data.options import listed
+from margrave.data.seen import Seen, forget
+from margrave.data.sources import locate
+from margrave.data.split import Data, Split
+from margrave.models.foreign.about import About
 from margrave.models.foreign.loading import load_foreign
 from margrave.runs.folder import RunFolder
 from margrave.runs.loading import load
+from margrave.runs.own_data import SPLIT_OPTIONS, Training
 
 
 @dataclass(frozen=True)
@@ -32,42 +47,55 @@ class Subject:
     classes: tuple[str, ...] | None
     own_threat: Threat | None
     features: tuple[str, ...] | None = None
-    own_data: Mapping[str, Any] | None = None
+    training: Training = field(default_factory=Training)
+    own_scale_source: ScaleSource | None = None
+    framing: Framing | None = None
     folder: RunFolder | None = None
     reopen: Callable[[tuple[int, ...]], nn.Module] | None = None
+
+    @property
+    def own_data(self) -> dict[str, Any]:
+        """The source of the model's training data, and the options that they were read with."""
+        options = dict(self.training.options)
+        threat, shape = self.own_threat, self.input_shape or ()
+        if self.features or (threat and threat.box is None and len(shape) == 1):
+            # Bytes are pixels to a reader, unless it hears that the model takes a table's units.
+            options["guessed"] = {"pixels": False} | options.get("guessed", {})
+        return {"source": self.training.source, "options": options}
+
+    @property
+    def scale_source(self) -> ScaleSource | None:
+        """Where the scale of ``threat`` comes from. None if an old export does not say."""
+        return self.own_scale_source if self.own_threat else "judged"
 
     def model_for(self, shape: tuple[int, ...]) -> nn.Module:
         """Return the model, fitted to ``shape`` if its file has another layout or an open size."""
         return self.reopen(shape) if self.reopen and shape != self.input_shape else self.model
 
     def data(self, source: str | None, options: Mapping[str, Any]) -> Data:
-        """Load ``source`` to suit the model or, by default, the data that it was trained on."""
-        own = self.own_data or {"source": None, "options": {}}
+        """Load ``source`` to suit the model or, by default, the data that it was trained on.
+
+        Only ``test`` holds examples. The result's ``source`` and ``options`` give it again.
+        """
+        own = self.own_data
         if not (source := source or own["source"]):
             raise InputError(f"{self.name} does not know its data. Name the data with --data.")
-        options = checked_options(load_data, {**own["options"], **options}, "[data]")
-        data = load_data(source, **options, **self._size(source, options))
-        if self.folder and self.input_shape != data.input_shape:
-            raise InputError(
-                f"{self.name} takes inputs of shape {self.input_shape}, "
-                f"but {source} holds {data.input_shape}."
-            )
-        if self.features and data.test.features not in (None, self.features):
-            raise InputError(
-                f"The columns of {source} differ from the model's, which are, in order: "
-                f"{', '.join(self.features)}."
-            )
-        return self.tested(data)
+        given = checked_options(load_data, options, "[data]")
+        merged = checked_options(load_data, own["options"], f"the data of {self.name}") | given
+        fits = "size" not in given and len(self.input_shape or ()) == 3
+        size, framing = (self.input_shape, self.framing) if fits else (None, None)
+        files = read_files(locate(source), merged, size=size, framing=framing)
+        new = {k: v for k, v in given.items() if k == "test" or v != own["options"].get(k)}
+        check_applied(files, new)
+        self._check_fit(files)
+        return self._tested(files, given)
 
     def tested(self, data: Data) -> Data:
-        """Return loaded data with the test examples that are right for this model."""
-        return replace(data, test=relabel(data.test, self.classes)) if self.classes else data
-
-    def _size(self, source: str, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Fit a folder of image files to the model, unless the user chose a size."""
-        has_folders = any(each.is_dir() for each in Path(source).glob("*"))
-        wanted = has_folders and "size" not in options and len(self.input_shape or ()) == 3
-        return {"size": list(self.input_shape or ())} if wanted else {}
+        """Return what ``data(None, {})`` would, from the loaded data that just trained the run."""
+        assert data.files is not None
+        # Their classes have been renamed already.
+        options = {key: each for key, each in data.files.options.items() if key != "classes"}
+        return self._tested(replace(data.files, options=options), {})
 
     def threat(
         self, norm: str | None, radius: float | None, data: Data | None = None, box: Any = None
@@ -83,11 +111,65 @@ class Subject:
         box = usual_box if box is None else box
         return Threat(norm or (own.norm if own else "l2"), radius, box=box, scale=scale)  # type: ignore[arg-type]
 
+    def about(self, data: Data | None) -> About:
+        """Return what an export of the model should carry. ``data`` fills the gaps."""
+        training = self.training
+        seen = training.seen if training.seen and len(training.seen.examples) else None
+        options = {**training.options, **((data and data.options) or {})}
+        return About(
+            input_shape=data.input_shape if data else self.input_shape,
+            classes=data.classes if data else self.classes,
+            features=self.features or (data.test.features if data else None),
+            threat=self.own_threat,
+            scale_source=self.scale_source,
+            training=seen.shipped() if seen else training.shipped,
+            reading=options or None,
+            framing=self.framing,
+        )
+
     def fingerprint(self) -> str:
+        """Hash the weights as format version 1 did, to recognise the folders that it wrote."""
         digest = hashlib.sha256()
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             digest.update(raw_bytes(tensor))
         return digest.hexdigest()
+
+    def _check_fit(self, files: Files) -> None:
+        split = files.first
+        if self.folder and self.input_shape != split.input_shape:
+            raise InputError(
+                f"{self.name} takes inputs of shape {self.input_shape}, "
+                f"but {files.source} holds {split.input_shape}."
+            )
+        if self.features and split.features not in (None, self.features):
+            raise InputError(
+                f"The columns of {files.source} differ from the model's, which are, in order: "
+                f"{listed(self.features, len(self.features))}."
+            )
+
+    def _tested(self, files: Files, given: Mapping[str, Any]) -> Data:
+        choice = self.training.choose(files, given)
+        test = choice.test.split
+        outputs = count_classes(self.model_for(test.input_shape), test.batch(slice(2))[0])
+        test, guesses = matched(test, files, self.classes, outputs)
+        none = test.subset(slice(0))
+        options = {k: v for k, v in files.options.items() if k not in SPLIT_OPTIONS or k in given}
+        return Data(
+            *(none, none, test, test.classes or (), files.box, self._scale(files, test, given)),
+            source=str(files.source),
+            options=options,
+            warnings=(*files.warnings, *choice.warnings, *guesses),
+        )
+
+    def _scale(self, files: Files, test: Split, given: Mapping[str, Any]) -> Tensor | None:
+        own = self.own_threat
+        if own and own.scale is not None and given.get("units") != "raw":
+            return torch.tensor(own.scale, dtype=torch.float64)
+        if (own and "units" not in given) or not counts_in_deviations(files):
+            return None
+        is_whole = len(test) == len(files.first) and not files.test_name
+        train = test if is_whole else divide(files).train.split
+        return deviations(train if len(train) > 1 else test)
 
 
 def open_subject(
@@ -99,31 +181,47 @@ def open_subject(
     device: str | None = None,
 ) -> Subject:
     where, folder = choose_device(device), RunFolder(Path(name))
-    if not folder.exists():
-        opened = partial(load_foreign, name, weights=weights, mean=mean, std=std)
-        foreign = opened()
-        about = foreign.about
-        subject = Subject(
-            name,
-            foreign.model.to(where),
-            about.input_shape,
-            about.classes,
-            about.threat,
-            about.features,
-        )
-        if not folder.path.is_file():
-            return subject
-        return replace(subject, reopen=lambda shape: opened(input_shape=shape).model.to(where))
-    if weights or mean or std:
-        raise InputError("--weights, --mean and --std are for foreign models; a run holds its own.")
+    if folder.exists():
+        if weights or mean or std:
+            raise InputError(
+                "--weights, --mean and --std are for foreign models; a run holds its own."
+            )
+        return replace(_of_run(name, load(folder.path).to(where), folder), folder=folder)
+    opened = partial(load_foreign, name, weights=weights, mean=mean, std=std)
+    foreign = opened()
+    model, about = foreign.model.to(where), foreign.about
+    # A run of the user's own class is judged through its factory and its weights.
+    run = RunFolder(weights.expanduser().parent) if weights else None
+    if weights and run and run.exists() and weights.name == run.weights.name:
+        return _of_run(name, model, run)
+    subject = Subject(
+        *(name, model, about.input_shape, about.classes, about.threat, about.features),
+        training=Training(
+            options=about.reading or {},
+            by_margrave=bool(about.training or (about.threat and about.scale_source != "judged")),
+            shipped=about.training,
+        ),
+        own_scale_source=about.scale_source,
+        framing=about.framing,
+    )
+    if not folder.path.is_file():
+        return subject
+    reopen = cache(lambda shape: opened(input_shape=shape).model.to(where))
+    return replace(subject, reopen=reopen)
+
+
+def _of_run(name: str, model: nn.Module, folder: RunFolder) -> Subject:
+    forget(model)  # The subject keeps the record, and says what it implies.
     facts = folder.facts()
+    shape, data = tuple(facts["input_shape"]), facts["data"]
+    seen = folder.seen() if facts["identity"] else None
+    if seen is None and data["source"] is None:
+        seen = Seen(complete=False)
+    threat = Threat.from_record(facts["threat"])
+    scale = threat.scale if facts["scale_source"] == "training" else None
     return Subject(
-        name,
-        load(folder.path).to(where),
-        tuple(facts["input_shape"]),
-        tuple(facts["classes"]),
-        Threat.from_record(facts["threat"]),
-        tuple(facts.get("features") or ()) or None,
-        facts["data"],
-        folder,
+        *(name, model, shape, tuple(facts["classes"]), threat),
+        features=tuple(facts["features"] or ()) or None,
+        training=Training(data["source"], data["options"], shape, scale, True, seen),
+        own_scale_source=facts["scale_source"],
     )

@@ -1,8 +1,10 @@
 """Train a model, and keep the run in a folder."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +12,35 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from margrave.core import collectives
 from margrave.core.devices import choose_device
-from margrave.core.errors import InputError
+from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.extras import require
-from margrave.core.files import write_tensors
-from margrave.core.progress import note
+from margrave.core.judging import placement
 from margrave.core.schema import validated
 from margrave.core.threat import Threat, check_threat
 from margrave.data.augmentation import Augmentation
-from margrave.data.loading import load_like
-from margrave.data.split import Data, Split, as_split, hold_out
+from margrave.data.dividing import Keyed, with_validation
+from margrave.data.labels import numbered
+from margrave.data.loading import divided, load_like
+from margrave.data.seen import Seen, seen_by
+from margrave.data.split import Data, Split, as_split
 from margrave.layers.low_rank.modules import LowRank
 from margrave.objectives.objective import Objective, default_objective
 from margrave.optim.condlr import CondLR
 from margrave.optim.standard import adam
 from margrave.recipes import building, schema
-from margrave.runs.folder import VERSION, RunFolder
+from margrave.recipes.describing import describe, toml_values
+from margrave.runs import lineage
+from margrave.runs.facts import run_facts
+from margrave.runs.fitting import fit_in
+from margrave.runs.folder import RunFolder
 from margrave.runs.loading import load
+from margrave.runs.resuming import Plan, check_same, training_identity
 from margrave.training.batches import Source
 from margrave.training.loop import History, Trainer
 from margrave.training.settings import Settings
+
+Out = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,7 @@ def train(
     validation. By default a network of orthogonal layers is trained for l2 certificates and any
     other against PGD, with Adam. ``settings`` are the keys of a recipe's ``[train]`` table, such
     as ``epochs`` and ``batch_size``, and ``augment`` holds those of ``[data.augment]``.
+    Training happens on ``device``; the model and the optimizer end where they began.
     """
     checked = validated(Settings, settings)
     augmentation = validated(Augmentation, augment or {}, "augment.")
@@ -69,43 +80,139 @@ def train(
         raise InputError("The model has no parameters to train.")
     if resume and out is None:
         raise InputError("resume=True needs the run's folder as out=.")
-    data = data if isinstance(data, Data) else _with_validation(as_split(data), threat)
-    model.to(choose_device(device))
-    objective = objective or default_objective(model, threat)
-    optimizer = optimizer or _default_optimizer(model)
-    trainer = _trainer(model, data, threat, objective, optimizer, checked, augmentation, None)
-    recipe: dict[str, Any] = {"version": schema.VERSION} | building.describe(
-        model, data, threat, objective, optimizer
-    )
-    recipe["data"]["augment"] = augmentation.model_dump()
-    recipe["train"] = building.toml_values(checked.model_dump())
-    return _fit(trainer, data, recipe, out, resume=resume, overwrite=overwrite)
+    where, by_position = choose_device(device), _resumes_version_1(out, resume)
+    if not isinstance(data, Data):
+        data = _with_validation(as_split(data), threat, by_position)
+    elif by_position and data.files:
+        data = divided(data.files, by_position=True)
+    with _on_device(model, optimizer, where):
+        objective = objective or default_objective(model, threat)
+        optimizer = optimizer or _default_optimizer(model)
+        teachers = lineage.teachers(objective)
+        records = [seen for each in (model, *teachers.values()) if (seen := seen_by(each))]
+        trainer = _trainer(model, data, threat, objective, optimizer, checked, augmentation, None)
+        recipe = {"version": schema.VERSION} | describe(model, data, threat, objective, optimizer)
+        recipe["data"]["augment"] = augmentation.model_dump()
+        recipe["train"] = toml_values(checked.model_dump())
+        parts = _keyed(data)
+        seen = lineage.seen_in_training(
+            parts, checked.limit, lineage.inherited(records, data), data
+        )
+        _warn_of_earlier_training(parts, records)
+        facts = _facts(model, data, threat, training_identity(parts, parts, threat, teachers))
+        return _fit(trainer, Plan(recipe, facts, seen, {}), out, resume=resume, overwrite=overwrite)
 
 
 def train_recipe(
     recipe: schema.Recipe,
-    out: str | os.PathLike[str] | None,
+    out: Out,
     *,
     data: Data | None = None,
     device: str | None = None,
     resume: bool = False,
     overwrite: bool = False,
 ) -> Run:
-    where = choose_device(device)
+    choose_device(device)
     data = data or building.build_data(recipe)
+    trainer, plan = prepared(recipe, data, device, by_position=_resumes_version_1(out, resume))
+    return _fit(trainer, plan, out, resume=resume, overwrite=overwrite)
+
+
+def prepared(
+    recipe: schema.Recipe, data: Data, device: str | None, *, by_position: bool = False
+) -> tuple[Trainer, Plan]:
+    """Build and check all that a recipe needs, without training or writing anything."""
+    where = choose_device(device)
+    data, generated, plan = _planned(recipe, data, by_position)
     threat = building.build_threat(recipe, data)
     model = building.build_model(recipe, data, load).to(where)
     data.test.check_labels(len(data.classes))
     objective = building.build_objective(recipe, model, threat, lambda run: load(run).to(where))
     optimizer = building.build_optimizer(recipe, model)
-    extra = recipe.data.generated
-    generated = Source(load_like(extra.source, data), extra.augment, extra.share) if extra else None
     trainer = _trainer(
         model, data, threat, objective, optimizer, recipe.train, recipe.data.augment, generated
     )
+    return trainer, replace(plan, facts=plan.facts | {"model": getattr(model, "blueprint", None)})
+
+
+def check_unchanged(recipe: schema.Recipe, data: Data, out: str | os.PathLike[str]) -> None:
+    """Raise an InputError that says what changed, unless ``out`` trains ``recipe`` on ``data``."""
+    check_same(RunFolder(Path(out)), _planned(recipe, data, _resumes_version_1(out, True))[2])
+
+
+def _planned(
+    recipe: schema.Recipe, data: Data, by_position: bool
+) -> tuple[Data, Source | None, Plan]:
+    """Return the data as they are trained on, the generated examples, and what the run keeps."""
+    parents = lineage.parents_named(recipe)
+    models = {key: load(path) for key, path in parents.items()}
+    earlier = lineage.inherited([lineage.seen_by_run(RunFolder(p)) for p in parents.values()], data)
+    loaded, given = data, _keyed(data)
+    if by_position and data.files:
+        data = divided(data.files, by_position=True)
+    else:
+        data = lineage.avoiding(data, earlier)
+    used, generated = dict(given) if data is loaded else _keyed(data), None
+    if extra := recipe.data.generated:
+        split = load_like(extra.source, data)
+        split = split if by_position else lineage.without_test_examples(split, data)
+        generated, used["generated"] = Source(split, extra.augment, extra.share), Keyed.of(split)
+    identity = training_identity(given, used, building.build_threat(recipe, loaded), models)
+    facts = _facts(None, data, building.build_threat(recipe, data), identity)
     values = recipe.values()
     values["data"]["source"] = data.source
-    return _fit(trainer, data, values, out, resume=resume, overwrite=overwrite)
+    seen = lineage.seen_in_training(used, recipe.train.limit, earlier, data)
+    return data, generated, Plan(values, facts, seen, parents)
+
+
+def _keyed(data: Data) -> dict[str, Keyed]:
+    return {name: Keyed.of(getattr(data, name)) for name in ("train", "validation", "test")}
+
+
+def _facts(
+    model: nn.Module | None, data: Data, threat: Threat, identity: Mapping[str, str | None]
+) -> dict[str, Any]:
+    from_data = threat.scale == replace(threat, scale=data.scale).scale
+    return run_facts(data, threat) | {
+        "model": getattr(model, "blueprint", None),
+        "scale_source": "training" if from_data else "given",
+        "identity": identity,
+    }
+
+
+def _warn_of_earlier_training(parts: Mapping[str, Keyed], records: list[Seen]) -> None:
+    test = parts["test"]
+    copies = test.among(parts["train"].keys) | test.among(parts["validation"].keys)
+    if count := int((test.among(Seen().after(records).trained) & ~copies).sum()):
+        message = (
+            f"{count:,} of the {len(test):,} examples in data.test have already trained this model "
+            "or its teacher. Load the data with the seed of that training."
+        )
+        warnings.warn(message, MargraveWarning, stacklevel=3)
+
+
+def _resumes_version_1(out: Out, resume: bool) -> bool:
+    folder = RunFolder(Path(out)).to_resume() if resume and out is not None else None
+    return folder is not None and folder.facts()["identity"] is None
+
+
+@contextmanager
+def _on_device(
+    model: nn.Module, optimizer: Optimizer | None, device: torch.device
+) -> Iterator[None]:
+    def move(where: torch.device) -> None:
+        if placement(model)[0] != where:
+            model.to(where)
+            if optimizer is not None:
+                # Loading puts each parameter's state where that parameter is.
+                optimizer.load_state_dict(optimizer.state_dict())
+
+    home = placement(model)[0]
+    try:
+        move(device)
+        yield
+    finally:
+        move(home)
 
 
 def _default_optimizer(model: nn.Module) -> Optimizer:
@@ -114,10 +221,10 @@ def _default_optimizer(model: nn.Module) -> Optimizer:
     return CondLR(model) if factored else adam(model)
 
 
-def _with_validation(split: Split, threat: Threat) -> Data:
-    training, validation = hold_out(split, min(0.1, 5000 / len(split)))
-    classes = split.classes or tuple(map(str, range(int(split.labels.max()) + 1)))
-    return Data(training, validation, split.subset(slice(0)), classes, threat.box)
+def _with_validation(split: Split, threat: Threat, by_position: bool) -> Data:
+    training, validation = with_validation(Keyed.of(split), None, 0, by_position)
+    classes = split.classes or numbered(int(split.labels.max()) + 1)
+    return Data(training.split, validation.split, split.subset(slice(0)), classes, threat.box)
 
 
 def _trainer(
@@ -145,60 +252,10 @@ def _trainer(
     )
 
 
-def _fit(
-    trainer: Trainer,
-    data: Data,
-    recipe: dict[str, Any],
-    out: str | os.PathLike[str] | None,
-    *,
-    resume: bool,
-    overwrite: bool,
-) -> Run:
+def _fit(trainer: Trainer, plan: Plan, out: Out, *, resume: bool, overwrite: bool) -> Run:
     if out is None:
+        plan.seen.attach(trainer.model)
         trainer.fit(None, lambda history: None)
         return Run(trainer.position.history, None)
-    folder, on_main = RunFolder(Path(out)), collectives.on_main
-    facts = run_facts(data, trainer.threat) | {"model": getattr(trainer.model, "blueprint", None)}
-
-    def record(history: History) -> None:
-        folder.write_history(history)
-        if trainer.settings.tensorboard:
-            _log_to_tensorboard(folder, history[-1])
-
-    def finish() -> None:
-        position = trainer.position
-        folder.write_history(position.history)
-        chosen = position.best_epoch or len(position.history)
-        folder.write_facts(facts | {"selected_by": trainer.select, "selected_epoch": chosen})
-        write_tensors(folder.weights, trainer.model.state_dict(), {"version": str(VERSION)})
-        folder.checkpoints.remove()
-
-    with folder.locked():
-        on_main(lambda: folder.check_free(recipe, resume=resume, overwrite=overwrite))
-        on_main(lambda: None if resume and folder.holds_work() else folder.start(recipe, facts))
-        if on_main(folder.weights.exists):
-            note(f"Training in {folder.path} has already finished.")
-            load(folder.path, model=trainer.model)
-        else:
-            trainer.fit(folder.checkpoints, lambda history: on_main(lambda: record(history)))
-            on_main(finish)
-        return Run(on_main(folder.history), folder.path)
-
-
-def run_facts(data: Data, threat: Threat) -> dict[str, Any]:
-    return {
-        "model": None,
-        "input_shape": data.input_shape,
-        "classes": data.classes,
-        "features": data.train.features,
-        "data": {"source": data.source, "options": data.options or {}},
-        "threat": threat.record(),
-    }
-
-
-def _log_to_tensorboard(folder: RunFolder, row: dict[str, Any]) -> None:
-    writers = require("torch.utils.tensorboard", "tensorboard")
-    with writers.SummaryWriter(folder.path / "tensorboard") as writer:
-        for name, value in row.items():
-            if name != "epoch":
-                writer.add_scalar(name, value, row["epoch"])
+    folder = RunFolder(Path(out))
+    return Run(fit_in(folder, trainer, plan, resume=resume, overwrite=overwrite), folder.path)

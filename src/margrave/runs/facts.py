@@ -1,0 +1,80 @@
+"""The content of run.json: what a run remembers of its model, its data and its threat.
+
+Version 2 added "scale_source" and "identity". Runs without "identity" did not record their
+examples; they keep the splits that version 1 drew, which go by position alone.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, PositiveInt, ValidationError
+
+from margrave.core.errors import InputError
+from margrave.core.files import read_json
+from margrave.core.registry import checked_options
+from margrave.core.threat import ScaleSource, Threat
+from margrave.data.loading import load_data
+from margrave.data.split import Data
+
+VERSION = 2
+
+
+class _Blueprint(BaseModel):
+    name: str
+    input_shape: list[PositiveInt]
+    classes: PositiveInt
+    options: dict[str, Any]
+    low_rank: dict[str, Any] | None = None
+
+
+class _Source(BaseModel):
+    source: str | None
+    options: dict[str, Any]
+
+
+class _Threat(BaseModel):
+    norm: str
+    radius: float
+    box: list[Any] | None
+    scale: Any
+
+
+class _Facts(BaseModel):
+    model: _Blueprint | None
+    input_shape: list[PositiveInt]
+    classes: list[str]
+    features: list[str] | None = None
+    data: _Source
+    threat: _Threat
+    scale_source: ScaleSource | None = None
+    identity: dict[str, str | None] | None = None
+
+
+def run_facts(data: Data, threat: Threat) -> dict[str, Any]:
+    return {
+        "model": None,
+        "input_shape": data.input_shape,
+        "classes": data.classes,
+        "features": data.train.features,
+        "data": {"source": data.source, "options": data.options or {}},
+        "threat": threat.record(),
+    }
+
+
+def read_facts(path: Path) -> dict[str, Any]:
+    """Read and check run.json, and bring version 1 up to date."""
+    facts = read_json(path, version=VERSION)
+    try:
+        _Facts.model_validate(facts, strict=True)
+        Threat.from_record(facts["threat"])
+        checked_options(load_data, facts["data"]["options"], "its data")
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        cause = f"it lacks {key!r}" if first["type"] == "missing" else f"{key}: {first['msg']}"
+        raise InputError(f"{path} is damaged: {cause}.") from None
+    except InputError as error:
+        raise InputError(f"{path} is damaged. {error}") from None
+    # Only a user in Python could give a scale, and then mostly with examples that had no source.
+    usual = "training" if facts["data"]["source"] else "given"
+    return {"features": None, "scale_source": usual, "identity": None} | facts

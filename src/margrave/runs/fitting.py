@@ -1,0 +1,87 @@
+"""Train in a run folder: begin, resume or replace the run that is there."""
+
+from typing import Any
+
+from margrave.core.collectives import on_main
+from margrave.core.errors import InputError
+from margrave.core.extras import require
+from margrave.core.files import write_tensors
+from margrave.core.judging import placement
+from margrave.core.progress import note
+from margrave.runs.folder import VERSION, RunFolder
+from margrave.runs.loading import load
+from margrave.runs.resuming import Plan, check_same
+from margrave.training.loop import History, Trainer
+
+
+def fit_in(
+    folder: RunFolder, trainer: Trainer, plan: Plan, *, resume: bool, overwrite: bool
+) -> History:
+    if resume and overwrite:
+        raise InputError("Choose either resume or overwrite.")
+
+    def record(history: History) -> None:
+        place.write_history(history)
+        if trainer.settings.tensorboard:
+            _log_to_tensorboard(place, history[-1])
+
+    def finish() -> None:
+        position = trainer.position
+        place.write_history(position.history)
+        chosen = position.best_epoch or len(position.history)
+        place.write_facts(place.facts() | {"selected_by": trainer.select, "selected_epoch": chosen})
+        write_tensors(place.weights, trainer.model.state_dict(), {"version": str(VERSION)})
+        place.checkpoints.remove()
+        folder.take_replacement()
+
+    with folder.locked():
+        place = on_main(lambda: _opened(folder, trainer, plan, resume, overwrite))
+        if on_main(place.is_finished):
+            note(f"Training in {folder.path} has already finished.")
+            load(folder.path, model=trainer.model)
+        else:
+            on_main(place.seen).attach(trainer.model)
+            trainer.fit(place.checkpoints, lambda history: on_main(lambda: record(history)))
+            on_main(finish)
+        return on_main(folder.history)
+
+
+def _opened(
+    folder: RunFolder, trainer: Trainer, plan: Plan, resume: bool, overwrite: bool
+) -> RunFolder:
+    """Return the folder to train in: ``folder`` itself, or its replacement."""
+    device = placement(trainer.model)[0]
+    place = folder.to_resume() if resume else None
+    if place is None:
+        place = folder.to_start(overwrite=overwrite)
+        place.start(plan.recipe, plan.facts, device)
+        place.write_seen(plan.seen)
+    else:
+        check_same(place, plan)
+        _remember(place, plan)
+        if not place.is_finished():
+            place.write_environment(device)
+    if place != folder:
+        note(f"Training in {place.path}. The earlier run stays until this one has finished.")
+    return place
+
+
+def _remember(place: RunFolder, plan: Plan) -> None:
+    """Bring a resumed run's record up to date."""
+    facts = place.facts()
+    if facts["identity"] is None:
+        note("Warning: this run did not record its examples, so they may have changed unnoticed.")
+        return
+    if facts["data"]["source"] != plan.facts["data"]["source"]:
+        place.write_facts(facts | {"data": plan.facts["data"]})
+        place.write_recipe(plan.recipe)
+    if not place.holds_work():  # It was stopped before its first checkpoint.
+        place.write_seen(plan.seen)
+
+
+def _log_to_tensorboard(folder: RunFolder, row: dict[str, Any]) -> None:
+    writers = require("torch.utils.tensorboard", "tensorboard")
+    with writers.SummaryWriter(folder.path / "tensorboard") as writer:
+        for name, value in row.items():
+            if name != "epoch":
+                writer.add_scalar(name, value, row["epoch"])
