@@ -85,7 +85,7 @@ def _count_classes(labels: Tensor) -> int:
 
 
 def relabel(split: Split, classes: Sequence[str], source: object) -> Split:
-    """Renumber a split's labels for ``classes``, by name. Labels that only count stay as they are."""
+    """Renumber a split's labels for ``classes`` by name, unless they only count from 0."""
     if split.classes is None or tuple(classes) == split.classes:
         return split
     present, positions = split.labels.unique(return_inverse=True)

@@ -31,6 +31,7 @@ _PARTS = {
     "generated": "the generated examples have changed",
     "box": "the threat's box has changed",
     "scale": "the threat's scale has changed",
+    "test": "its test examples have changed",
     "split": "other examples trained a model that it learns from, so its splits have changed",
 }
 
@@ -54,11 +55,12 @@ def training_identity(
     """Hash what a recipe only names. ``given`` are the splits as loaded, ``used`` as trained on."""
     train, record = given["train"].split, threat.record()
     return {
-        "labels": digest([_examples(*given.values()), train.classes, train.features]),
-        "generated": _examples(used["generated"]) if "generated" in used else None,
+        "labels": digest([labelled_digest(*given.values()), train.classes, train.features]),
+        "generated": labelled_digest(used["generated"]) if "generated" in used else None,
         "box": digest([json.dumps(record["box"])]),
         "scale": digest([json.dumps(record["scale"])]),
-        "split": _examples(used["train"], used["validation"]),
+        "split": labelled_digest(used["train"], used["validation"]),
+        "test": labelled_digest(used["test"]),
         **{key: model_identity(model, train.input_shape) for key, model in models.items()},
     }
 
@@ -103,11 +105,11 @@ def _changed_contents(folder: RunFolder, facts: Mapping[str, Any], plan: Plan) -
             yield f"the examples have changed ({changed})"
     if folder.is_finished():
         # A run that began from its own folder has replaced the weights that it began from.
-        del now["split"]
+        del now["split"], now["test"]
         for key, parent in plan.parents.items():
             if parent.resolve() == folder.path.resolve():
                 del now[key]
-    for key in sorted(now, key=lambda key: key == "split"):
+    for key in sorted(now, key=lambda key: key in ("split", "test")):
         if stored.get(key) != now[key]:
             yield _PARTS.get(key, f"the weights of {key} have changed")
 
@@ -131,5 +133,6 @@ def same_scale(stored: Any, now: Any) -> bool:
     return stored.shape == now.shape and torch.allclose(stored, now, rtol=1e-6, atol=0)
 
 
-def _examples(*parts: Keyed) -> str:
+def labelled_digest(*parts: Keyed) -> str:
+    """Hash examples with their labels, in order."""
     return digest_of(*(each for part in parts for each in (part.keys, part.split.labels)))

@@ -16,7 +16,7 @@ from margrave.core.judging import count_classes
 from margrave.core.registry import checked_options
 from margrave.core.tensors import raw_bytes
 from margrave.core.threat import ScaleSource, Threat
-from margrave.data.dividing import Files, divide
+from margrave.data.dividing import Files, Keyed, divide
 from margrave.data.framing import Framing
 from margrave.data.loading import (
     check_applied,
@@ -35,6 +35,7 @@ from margrave.models.foreign.loading import load_foreign
 from margrave.runs.folder import RunFolder
 from margrave.runs.loading import load
 from margrave.runs.own_data import SPLIT_OPTIONS, Training
+from margrave.runs.resuming import labelled_digest
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,13 @@ class Subject:
         # Their classes have been renamed already.
         options = {key: each for key, each in data.files.options.items() if key != "classes"}
         return self._tested(replace(data.files, options=options), {})
+
+    def is_own(self, data: Data) -> bool:
+        """Tell whether ``data.test`` holds the run's own test examples, wherever they were read."""
+        identity = self.folder.facts()["identity"] if self.folder else None
+        if identity is None:
+            return data.source == self.training.source
+        return bool(identity.get("test") == labelled_digest(Keyed.of(data.test)))
 
     def threat(
         self, norm: str | None, radius: float | None, data: Data | None = None, box: Any = None

@@ -135,9 +135,9 @@ def prepared(
     return trainer, replace(plan, facts=plan.facts | {"model": getattr(model, "blueprint", None)})
 
 
-def check_unchanged(recipe: schema.Recipe, data: Data, out: str | os.PathLike[str]) -> None:
-    """Raise an InputError that says what changed, unless ``out`` trains ``recipe`` on ``data``."""
-    check_same(RunFolder(Path(out)), _planned(recipe, data, _resumes_version_1(out, True))[2])
+def check_unchanged(recipe: schema.Recipe, data: Data, folder: RunFolder) -> None:
+    """Raise an InputError that says what changed, unless the run is ``recipe`` on ``data``."""
+    check_same(folder, _planned(recipe, data, _resumes_version_1(folder.path, True))[2])
 
 
 def _planned(
