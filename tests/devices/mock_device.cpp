@@ -24,6 +24,8 @@ namespace {
 using at::Tensor;
 using Names = std::set<std::string>;
 
+const c10::Device DEVICE(c10::kPrivateUse1, 0);
+
 // On CUDA the host reads a value, a size or an error code of these before it can go on.
 const Names WAITING = {
     "aten::_local_scalar_dense", "aten::equal", "aten::nonzero", "aten::masked_select",
@@ -47,7 +49,7 @@ struct Memory final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     TORCH_CHECK_WITH(OutOfMemoryError, int64_t(bytes) <= largest_allocation, "mock out of memory");
     void* data = c10::alloc_cpu(std::max<size_t>(bytes, 1));
-    return {data, data, c10::free_cpu, c10::Device(c10::kPrivateUse1, 0)};
+    return {data, data, c10::free_cpu, DEVICE};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
@@ -131,6 +133,16 @@ void make_view(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 }
 
+void run_in_bfloat16(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  c10::impl::ExcludeDispatchKeyGuard once(c10::DispatchKey::AutocastPrivateUse1);
+  for (auto value = stack->end() - op.schema().arguments().size(); value < stack->end(); ++value) {
+    if (value->isTensor() && value->toTensor().scalar_type() == c10::kFloat) {
+      *value = value->toTensor().to(c10::kBFloat16);
+    }
+  }
+  op.callBoxed(stack);
+}
+
 }  // namespace
 
 REGISTER_ALLOCATOR(c10::kPrivateUse1, &memory)
@@ -155,6 +167,18 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
        {"convolution", "convolution_backward", "index.Tensor", "native_layer_norm",
         "native_group_norm", "conj_physical_"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_on_the_cpu>());
+  }
+}
+
+// Autocast lowers the products, as on CUDA, and leaves all else as it is.
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFallthrough());
+}
+
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
+  for (const char* name :
+       {"linear", "conv2d", "matmul", "addmm", "bmm", "scaled_dot_product_attention"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_in_bfloat16>());
   }
 }
 

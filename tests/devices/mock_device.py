@@ -39,7 +39,7 @@ def _library():
     with FileLock(built.with_suffix(".lock")):
         if not built.exists():
             scratch, libraries = built.with_suffix(".partial"), home / "lib"
-            command = [COMPILER, "-std=c++20", "-shared", "-fPIC", SOURCE, "-o", scratch]
+            command = [COMPILER, "-std=c++20", "-O1", "-shared", "-fPIC", SOURCE, "-o", scratch]
             command += ["-isystem", home / "include", f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
             subprocess.run([*command, "-ltorch_cpu", "-lc10"], check=True)
             scratch.replace(built)
