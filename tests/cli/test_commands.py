@@ -78,6 +78,7 @@ def test_a_broken_certificate_has_its_own_exit_code(margrave, recipe, monkeypatc
     ("arguments", "cause"),
     [
         (["run", "digitz"], "'digits'"),
+        (["run", "ＤＩＧＩＴＳ"], "Did you mean 'digits'"),
         (["run", "missing.toml"], "missing.toml"),
         (["run", "--data", "missing"], "missing"),
         (["run", "--radius", "-1"], "threat.radius"),

@@ -95,8 +95,10 @@ def test_an_impossible_argument_is_named(margrave, arguments, cause):
         (b"[threat]\nradius = 36/255\n", "fraction in quotes"),
         (b'[data]\nsource = "C:\\Users\\me"\n', "single quotes"),
         (b"a = " + b"[" * 5000, "not valid TOML"),
+        ("version =\xa01".encode(), "version =\\xa01"),
+        (b"", "is empty"),
     ],
-    ids=["latin-1", "utf-16", "bare fraction", "backslashes", "deep"],
+    ids=["latin-1", "utf-16", "bare fraction", "backslashes", "deep", "no-break space", "empty"],
 )
 def test_a_file_that_is_not_toml_is_explained(margrave, command, content, cause):
     Path("mine.toml").write_bytes(content)

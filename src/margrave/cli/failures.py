@@ -7,7 +7,6 @@ import io
 import os
 import signal
 import sys
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +14,6 @@ from typing import Any, NoReturn, TextIO
 
 from margrave.cli.output import BAD_INPUT, BROKEN_CERTIFICATE
 from margrave.core.errors import MargraveError, MargraveWarning, SoundnessError
-from margrave.core.interrupts import Interrupted
 from margrave.core.text import printable
 
 
@@ -86,23 +84,6 @@ def plain_warnings() -> Iterator[None]:
         yield
     finally:
         warnings.showwarning = usual
-
-
-@contextmanager
-def sigterm_as_ctrl_c() -> Iterator[None]:
-    """Let a scheduler's SIGTERM unwind the work as Ctrl-C does, so that progress is saved."""
-
-    def interrupt(number: int, frame: object) -> NoReturn:
-        raise Interrupted(number)
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager

@@ -11,13 +11,9 @@ from typer.core import TyperGroup
 
 from margrave import __version__
 from margrave.cli import audit, certify, export, predict, recipes, report, run, sweep, train
-from margrave.cli.failures import (
-    forgiving_streams,
-    named_failures,
-    plain_warnings,
-    sigterm_as_ctrl_c,
-)
+from margrave.cli.failures import forgiving_streams, named_failures, plain_warnings
 from margrave.core.errors import InputError
+from margrave.core.interrupts import interrupting_on_sigterm
 from margrave.core.memory import keep_freed_memory
 
 
@@ -70,5 +66,5 @@ def margrave(
 
 def main() -> None:
     keep_freed_memory()
-    with forgiving_streams(), plain_warnings(), sigterm_as_ctrl_c():
+    with forgiving_streams(), plain_warnings(), interrupting_on_sigterm():
         app(prog_name="margrave")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from unicodedata import normalize
 
 
 class MargraveError(Exception):
@@ -31,6 +32,7 @@ class MargraveWarning(UserWarning):
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """Return the error for a name that is not among ``known``, with the nearest spelling."""
     choices = sorted(known)
-    near = get_close_matches(name, choices, n=1)
+    # Capitals and full-width letters are no reason to miss the name that was meant.
+    near = get_close_matches(normalize("NFKC", name).lower(), choices, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     return InputError(f"Unknown {kind} {name!r}.{hint} Choices: {', '.join(choices) or 'none'}.")

@@ -18,7 +18,6 @@ from margrave.objectives.objective import Objective, default_objective
 from margrave.objectives.step import TERMS
 from margrave.optim.registry import OPTIMIZERS
 from margrave.recipes.boxes import with_box
-from margrave.recipes.describing import describe, toml_values  # noqa: F401
 from margrave.recipes.reading import terms_of
 from margrave.recipes.schema import Recipe
 

@@ -65,7 +65,11 @@ def recipe_values(name: str | Path) -> dict[str, Any]:
     _check_plain("the recipe's name", str(name))
     if not (path.is_file() or path.suffix or len(path.parts) > 1):
         raise unknown("recipe", str(name), bundled)
-    return migrated(read_toml(path))
+    if not (values := read_toml(path)):
+        raise InputError(
+            f"{path} is empty. For a recipe to start from, run: margrave recipes digits"
+        )
+    return migrated(values)
 
 
 def read_recipe(name: str | Path, overrides: Overrides = ()) -> Recipe:
