@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from margrave.cli import options as flags
 from margrave.cli.output import resumable, show
+from margrave.core.text import printable
 
 
 def sweep(
@@ -33,8 +34,9 @@ def sweep(
     """Run a grid of overrides over several seeds, and compare them in a table and plots."""
     from margrave.cli.planning import overrides_of
     from margrave.core.devices import choose_device
+    from margrave.core.progress import note
     from margrave.recipes.grids import read_sweep
-    from margrave.reporting.sweep import table_of
+    from margrave.reporting.sweep import caveats_of, table_of
     from margrave.runs.folder import default_folder
     from margrave.runs.sweeps import run_sweep
 
@@ -42,11 +44,23 @@ def sweep(
     overrides = overrides_of(
         sets, data=data, norm=norm, radius=radius, seed=seed, limit=limit, effort=effort
     )
-    points = read_sweep(recipe, grid or [], seeds, overrides)
+    # The other flags stand for two keys each, of which the grid may vary one.
+    firm = overrides_of(sets, data=data, norm=norm, radius=radius)
+    points = read_sweep(recipe, grid or [], seeds, overrides, firm)
     out = out or default_folder(f"{Path(recipe).stem}-sweep", reuse=resume)
     with resumable():
         rows = run_sweep(points, out, device, resume=resume)
-    header, *cells = table_of(rows)
+    header, *cells = [
+        [printable(each).replace("|", "\\|") for each in line] for line in table_of(rows)
+    ]
     lines = [f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *cells)]
-    result = {"rows": rows, "folder": str(out), "report": str(out / "report.html")}
+    caveats = caveats_of(rows)
+    result = {
+        "rows": rows,
+        "warnings": caveats,
+        "folder": str(out),
+        "report": str(out / "report.html"),
+    }
+    for caveat in caveats:
+        note(f"Warning: {caveat}")
     show(result, [*lines, "", f"Report  {result['report']}"], as_json=as_json)

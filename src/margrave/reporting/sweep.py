@@ -6,6 +6,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from margrave.core.figures import ROUNDINGS, percent
 from margrave.core.files import write_text
 from margrave.reporting.drawing import ATTACKED, CERTIFIED, CLEAN, plot, render
 
@@ -19,17 +20,30 @@ FIGURES = {
     "parameters": "Parameters",
     "training_seconds": "Training s",
 }
+# How many test examples the clean and certified figures, and the attacked one, are shares of.
+COUNTS = {"examples": "Examples", "audited_examples": "Attacked examples"}
 COLOURS = {"clean_accuracy": CLEAN, "attacked_accuracy": ATTACKED, "certified_accuracy": CERTIFIED}
 
 
 def table_of(rows: Sequence[Row]) -> list[list[str]]:
     """Return the heading and a line for each point: mean ± standard deviation over its seeds."""
-    lines = [["#", *rows[0]["choices"], *FIGURES.values(), "Runs"]]
+    lines = [["#", *rows[0]["choices"], *FIGURES.values(), "Runs", *COUNTS.values(), "Warnings"]]
     for number, row in enumerate(rows, 1):
         runs = str(len(row["runs"])) + (f" ({row['diverged']} diverged)" if row["diverged"] else "")
-        cells = [_cell(name, row[name]) for name in FIGURES]
-        lines.append([str(number), *row["choices"].values(), *cells, runs])
+        figures = [_cell(name, row[name]) for name in FIGURES]
+        counts = ["–" if row[name] is None else f"{row[name]:,}" for name in COUNTS]
+        warnings = str(len(row["warnings"]))
+        lines.append([str(number), *row["choices"].values(), *figures, runs, *counts, warnings])
     return lines
+
+
+def caveats_of(rows: Sequence[Row]) -> list[str]:
+    """Return each warning once, after the numbers of the points that it concerns."""
+    points: dict[str, list[str]] = {}
+    for number, row in enumerate(rows, 1):
+        for warning in row["warnings"]:
+            points.setdefault(warning, []).append(f"#{number}")
+    return [f"{', '.join(numbers)}: {warning}" for warning, numbers in points.items()]
 
 
 def _cell(name: str, figure: Row | None) -> str:
@@ -37,8 +51,9 @@ def _cell(name: str, figure: Row | None) -> str:
         return "–"
     if name not in COLOURS:
         return f"{figure['mean']:,.{0 if name == 'parameters' else 1}f}"
+    mean = percent(figure["mean"], ROUNDINGS[name.removesuffix("_accuracy")], 1)
     spread = "" if figure["spread"] is None else f" ± {100 * figure['spread']:.1f}"
-    return f"{100 * figure['mean']:.1f}{spread}"
+    return mean.removesuffix("%") + spread
 
 
 def _plots(rows: Sequence[Row]) -> Markup:
@@ -61,4 +76,5 @@ def _plots(rows: Sequence[Row]) -> Markup:
 
 
 def write_sweep_page(name: str, rows: Sequence[Row], path: Path) -> None:
-    write_text(path, render("sweep.html", name=name, table=table_of(rows), plots=_plots(rows)))
+    parts = {"table": table_of(rows), "caveats": caveats_of(rows), "plots": _plots(rows)}
+    write_text(path, render("sweep.html", name=name, **parts))

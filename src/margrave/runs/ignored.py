@@ -34,7 +34,7 @@ def check_applied(recipe: Recipe, given: Mapping[str, Any], input_shape: tuple[i
                 f"{', '.join(refused)} cannot be set beside train.init: training goes on with "
                 f"the model of {recipe.train.init} as it is. Leave out one or the other."
             )
-    for reason, idle in _idle(recipe, input_shape).items():
+    for reason, idle in idle_keys(recipe, input_shape).items():
         if named := [key for key in idle if key in keys]:
             message = f"Setting {', '.join(named)} has no effect: {reason}."
             warnings.warn(message, MargraveWarning, stacklevel=2)
@@ -64,7 +64,8 @@ def replaced_by_init(recipe: Recipe) -> list[str]:
     return [key for key, value in stated.items() if value not in ({}, real.get(key))]
 
 
-def _idle(recipe: Recipe, input_shape: tuple[int, ...]) -> dict[str, Iterable[str]]:
+def idle_keys(recipe: Recipe, input_shape: tuple[int, ...]) -> dict[str, Iterable[str]]:
+    """Return the keys that the rest of the recipe leaves nothing to act on, by the reason."""
     idle: dict[str, Iterable[str]] = {}
     model, schedule = recipe.model, recipe.train.schedule
     if schedule == "constant" or isinstance(schedule, list):
