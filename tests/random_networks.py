@@ -1,5 +1,6 @@
 """Small random networks made of every operator that has a rule, and oracles to judge bounds by."""
 
+import math
 import random
 import warnings
 
@@ -8,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from margrave.core import fourier
+from margrave.core.capturing import is_captured
 
 WEIGHTS = ("normal", "positive", "tiny", "huge", "mixed")
 
@@ -45,6 +47,11 @@ def activation(r, channels=1):
             *(nn.GELU(), nn.GELU("tanh"), nn.Mish(), nn.Softplus(r.uniform(0.5, 3), 50)),
             *(nn.Softsign(), nn.LogSigmoid(), nn.Softshrink(0.3), nn.Tanhshrink(), nn.Hardswish()),
             *(nn.Hardsigmoid(), nn.Hardtanh(-0.3, 0.7), Function(lambda x: x.clamp(max=0.2))),
+            Function(lambda x: x * torch.sigmoid(1.702 * x)),
+            Function(lambda x: x * (torch.erf(x / 1.4142135) + 1) * 0.5),
+            Function(lambda x: x * (1 + torch.tanh(0.79788 * (x + 0.044715 * x**3)))),
+            Function(lambda x: x * (0.2 * x + 0.5).clamp(0, 1)),
+            Function(lambda x: x * F.softplus(x).tanh()),
         ]
     )
 
@@ -56,7 +63,7 @@ def _write_through_view(x):
 
 
 def _fourier(x, matrices, reflects, padding):
-    if torch.compiler.is_exporting():
+    if is_captured():
         frozen = fourier.frozen_reflect if reflects else fourier.frozen_multiply
         return frozen(x, matrices, padding)
     operator = fourier.reflect if reflects else fourier.multiply
@@ -86,7 +93,9 @@ def _spatial(r, shape):
     geometry = {"dilation": sides(1, 2), "groups": groups}
     mode = r.choice(["zeros", "circular", "reflect", "replicate"])
     window, ceil = (sides(1, 3), sides(1, 3), sides(0, 1)), r.random() < 0.5
-    smooth = r.choice(["bilinear", "bicubic"]) if axes == 2 else "linear"
+    smooth = (
+        r.choice(["bilinear", "bicubic"]) if axes == 2 else "linear" if axes == 1 else "trilinear"
+    )
     makers = [
         *[lambda: layer("Conv")(*sizes, sides(1, 3), sides(0, 3), padding_mode=mode, **geometry)]
         * 5,
@@ -102,6 +111,7 @@ def _spatial(r, shape):
         lambda: nn.Upsample(sides(1, 7), mode=smooth, align_corners=ceil),
         lambda: nn.Upsample(sides(1, 7), mode=r.choice(["nearest", "nearest-exact"])),
         lambda: layer("ConstantPad")((1, -1), 0.5),
+        lambda: nn.Sequential(layer("ConstantPad")((0, 1), -math.inf), layer("MaxPool")(2, 1)),
         lambda: Function(lambda x: x.mean(-1) + x.sum(-1)),
         lambda: Function(lambda x: x + x.amax(-1, keepdim=True)),
         lambda: Function(lambda x: x.transpose(1, -1)),
@@ -158,26 +168,71 @@ def _any_shape(r, shape):
         lambda: Function(lambda x: x[:, index].flip(1)),
         lambda: Function(_write_through_view),
         lambda: Function(max_min),
+        lambda: Function(
+            lambda x, w: torch.einsum("...i,ji->...j", x, w), torch.ones(2, shape[-1])
+        ),
+        lambda: Function(lambda x: x.tanh().softmax(1).log()),
         lambda: Function(lambda x: x.sort(1, descending=alpha > 0).values),
         lambda: r.choice([nn.Softmax(1), nn.LogSoftmax(-1), nn.Dropout(), nn.Flatten()]),
     ]
     return r.choice(makers)()
 
 
-def random_network(seed, shape=None, classes=None):
-    """Return a float64 network in evaluation mode, and its input shape."""
+def _shared_write(r):
+    """Write in place through a view, a copy or dropout, then read both sides or only one."""
+    alias = r.choice(
+        [
+            *(nn.Dropout(), nn.Dropout(), nn.Dropout(inplace=True), nn.AlphaDropout()),
+            *(nn.Identity(), Function(torch.clone), Function(lambda x: x.data)),
+            *(Function(torch.detach), Function(lambda x: x[:, :1]), Function(lambda x: x[..., -1])),
+            Function(lambda x: x.transpose(1, -1)),
+            Function(lambda x: x.unsqueeze(1)[..., ::2]),
+            Function(lambda x: x.chunk(2, -1)[0]),
+            Function(lambda x: x[:, [0]]),
+            Function(lambda x: x.flatten(1)),
+            Function(lambda x: x.transpose(0, 1).contiguous().transpose(0, 1)),
+            Function(lambda x: x.double()),
+        ]
+    )
+    # Most of these change nothing on small values, where a comparison of outputs would look.
+    write = r.choice(
+        [
+            *(nn.ReLU6(inplace=True), nn.Hardtanh(-20, 20, inplace=True), nn.ReLU(inplace=True)),
+            *(Function(lambda x: x.mul_(-2)), Function(lambda x: x.copy_(x.clamp(min=-20)))),
+            Function(lambda x: x.add_((x - 20).relu())),
+        ]
+    )
+    keeps = r.choice(["source", "both", "written"])
+
+    def forward(x, alias, write):
+        written = write(alias(x))
+        if keeps == "written":
+            return written if written.ndim > 1 else written[:, None]
+        total = written.reshape(len(x), -1).sum(1).view(-1, *[1] * (x.ndim - 1))
+        return x if keeps == "source" else x + total
+
+    return Function(forward, alias, write)
+
+
+def random_network(seed, shape=None, classes=None, writes=False):
+    """Return a float64 network in evaluation mode, and its input shape.
+
+    With ``writes`` it has in-place writes to shared memory, and a few such networks are refused.
+    """
     r = random.Random(seed)
     shape = shape or r.choice(
         [(r.randint(1, 6),), (r.randint(1, 4), r.randint(1, 9))]
         + [(r.randint(1, 4), r.randint(1, 6), r.randint(1, 6))] * 3
+        + [(r.randint(1, 2), r.randint(1, 4), r.randint(2, 4), r.randint(2, 4))]
     )
     layers, x, depth = [], torch.zeros(2, *shape, dtype=torch.float64), r.randint(1, 4)
     while depth:
         sides = tuple(x.shape[1:])
-        maker = _spatial if len(sides) > 1 and r.random() < 0.65 else _any_shape
+        maker = _spatial if 1 < len(sides) < 5 and r.random() < 0.65 else _any_shape
+        shares = writes and r.random() < 0.5
         try:
-            with warnings.catch_warnings(action="ignore"):
-                layer = maker(r, sides).double().eval()
+            with warnings.catch_warnings(action="ignore"), torch.no_grad():
+                layer = (_shared_write(r) if shares else maker(r, sides)).double().eval()
                 y = layer(x.clone())
         except (RuntimeError, ValueError, IndexError):  # The geometry does not fit this input.
             continue
@@ -190,7 +245,7 @@ def random_network(seed, shape=None, classes=None):
         layers += [nn.Flatten(), nn.Linear(x[0].numel(), classes or 3)]
     # In-place activations may not overwrite what the layer before keeps for its gradient.
     for place, layer in enumerate(layers):
-        if getattr(layer, "inplace", False):
+        if getattr(layer, "inplace", False) and not writes:
             layers[place] = nn.Sequential(Function(torch.clone), layer)
     return nn.Sequential(*layers).double().eval(), shape
 

@@ -75,7 +75,7 @@ def swallowed_numpy(x):
         (swallowed_branch, "Python number"),
         (swallowed_numpy, "NumPy"),
         (lambda x: x * x.max().item(), "Python number"),
-        (lambda x: x if torch.compiler.is_compiling() else 2 * x, "differ"),
+        (lambda x: 2 * x if type(x) is torch.Tensor else x, "differ"),
         (lambda x: 2 * x if len(x) == 1 else x, "differ"),
         (lambda x: 2 * x if x.shape[0] > 50 else x, "differ"),
         (lambda x: x - x.mean(0), "mixes the examples"),

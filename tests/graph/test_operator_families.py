@@ -90,6 +90,8 @@ ROOT_TWO, LINEAR, CUBIC = single(2**0.5), single(GELU_LINEAR), single(0.044715)
         (lambda x: x * F.hardsigmoid(x), 1.5),
         (lambda x: x * torch.sigmoid(1.702 * x), 1.09984),
         (lambda x: x / (1 + torch.exp(-x)), 1.09984),
+        (lambda x: 1 / (1 + torch.exp(-2 * x)), 0.5),
+        (lambda x: x.sigmoid().log(), 1),
         (lambda x: x * (torch.erf(x / ROOT_TWO) + 1) * 0.5, 1.12891),
         (lambda x: 0.5 * x * (1 + torch.erf(x / torch.tensor(2.0).sqrt())), 1.12891),
         (lambda x: x * (0.5 + 0.5 * torch.erf(-3 * x)), 1.12891),

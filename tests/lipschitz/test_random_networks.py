@@ -3,25 +3,28 @@
 MARGRAVE_ARCHITECTURES counts the architectures, and MARGRAVE_DRAWS the sets of weights for each.
 """
 
+import math
 import os
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 
 import pytest
 import torch
 from random_networks import WEIGHTS, draw_weights, jacobian, random_network
 
-from margrave.graph.capture import check_agreement
+from margrave import UnboundedError
+from margrave.graph.capture import capture, check_agreement
 from margrave.graph.tracing import trace
 from margrave.graph.translation import translate
 from margrave.lipschitz.analysis import Analysis
 
 # The oracles round too.
 ORACLE_ERROR = 1e-9
+ARCHITECTURES = int(os.environ.get("MARGRAVE_ARCHITECTURES", "24"))
 DRAWS = int(os.environ.get("MARGRAVE_DRAWS", "10"))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MARGRAVE_ARCHITECTURES", "24"))))
+@pytest.mark.parametrize("seed", range(ARCHITECTURES))
 def test_no_slope_is_above_the_bound(seed):
     model, shape = random_network(seed)
     # The program shares the model's tensors, so one trace serves every draw.
@@ -48,3 +51,28 @@ def test_no_slope_is_above_the_bound(seed):
         change = (after - before).reshape(8, -1).norm(dim=1)
         allowed = bound * steps.flatten(1).norm(dim=1) + ORACLE_ERROR * before.norm()
         assert (change <= allowed).all(), kind
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@torch.no_grad()
+def test_networks_that_write_in_place_are_proved_as_they_run_or_refused():
+    seeds, proved = range(1000, 1000 + ARCHITECTURES), 0
+    for seed in seeds:
+        model, shape = random_network(seed, writes=True)
+        draw_weights(model, "normal", seed)
+        try:
+            graph = capture(model, shape)
+        except UnboundedError as refusal:
+            assert "in-place write" in str(refusal), seed
+            continue
+        bound = Analysis(graph).bounds()[-1]
+        proved += bound < math.inf
+        for size, spread, turned in product((1, 2, 5), (1, 100), (False, True)):
+            points, others = spread * torch.randn(2, size, *shape, dtype=torch.float64)
+            if turned:
+                points = points.transpose(0, -1).contiguous().transpose(0, -1)
+            before, after = model(points.clone()), model(others.clone())
+            noise = ORACLE_ERROR * (1 + before.norm() + after.norm())
+            assert (graph(points) - before).norm() <= noise, seed
+            assert (after - before).norm() <= bound * (others - points).norm() + noise, seed
+    assert proved >= 0.75 * len(seeds)

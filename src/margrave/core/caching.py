@@ -56,6 +56,13 @@ def in_training_step() -> bool:
     return (block := _block.get()) is not None and block.build_with_gradients
 
 
+@contextmanager
+def fresh_weights() -> Iterator[None]:
+    """Treat constrained weights as constants, and take none from an outer block."""
+    with _inside(_Block({}, build_with_gradients=False, detach=True)):
+        yield
+
+
 def cached(key: Hashable, build: Callable[[], Weights]) -> Weights:
     """Return ``build()``, or inside a block what it returned the first time for ``key``."""
     if is_traced() or (block := _block.get()) is None:

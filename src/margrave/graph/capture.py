@@ -1,6 +1,5 @@
 """Freeze a module into a graph, and check the graph against the module."""
 
-import contextlib
 from collections.abc import Sequence
 from numbers import Integral
 
@@ -9,9 +8,11 @@ from torch import Tensor, nn
 
 from margrave.core.errors import InputError, UnboundedError
 from margrave.core.judging import broken_weight, judging, to_model
+from margrave.core.outputs import output_tensor
+from margrave.graph.fidelity import witnessed
 from margrave.graph.frozen import Graph
 from margrave.graph.signals import EXAMPLES
-from margrave.graph.tracing import batch_limits, trace
+from margrave.graph.tracing import purified
 from margrave.graph.translation import translate
 
 
@@ -31,25 +32,15 @@ def capture(model: nn.Module, input_shape: Sequence[int]) -> Graph:
     generator = torch.Generator().manual_seed(0)
     probes = torch.cat([f(2, *shape, generator=generator) for f in (torch.rand, torch.randn)])
     probes = to_model(probes, model)
-    with judging(model), torch.no_grad():
-        first = _run(model, probes)
-        program = trace(model, probes[:EXAMPLES].clone())
-        graph = translate(program, shape, probes.dtype)
-        if not torch.allclose(first, _run(model, probes), rtol=0, atol=0, equal_nan=True):
-            raise UnboundedError(
-                "Cannot bound this model: it gives different outputs for the same input, so it is "
-                "random or keeps state. Switch that off in evaluation mode, or use "
-                "`margrave audit`."
-            )
-        # The trace saw one batch size. Others must give the same function.
-        outputs = [first]
-        for size in (1, *batch_limits(program)):
-            # A size at which the model fails, as after squeeze(), gives no answer to certify.
-            with contextlib.suppress(RuntimeError, InputError):
-                batch = _run(model, probes[torch.arange(size) % len(probes)])
-                outputs.append(batch.reshape(size, *first.shape[1:])[:1])
-        inputs = torch.cat([probes, *[probes[:1]] * (len(outputs) - 1)]).cpu()
-        check_agreement(graph, inputs, torch.cat(outputs), graph(inputs.double()))
+    with torch.inference_mode(False), judging(model), torch.no_grad():
+        examples = probes[:EXAMPLES].clone()
+        with witnessed(model, examples) as witness:
+            program = purified(model, witness.program(), examples)
+            graph = translate(program, shape, probes.dtype, witness.constants)
+            witness.confirm()
+        # This checks the rules, and the faster forms that our own layers take outside a capture.
+        outputs = output_tensor(model(probes.clone()))
+        check_agreement(graph, probes, outputs, graph(probes.cpu().double()))
     return graph
 
 
@@ -74,15 +65,3 @@ def check_agreement(graph: Graph, inputs: Tensor, theirs: Tensor, ours: Tensor) 
             "accuracy to rounding. Make it one fixed function of each example, or use "
             "`margrave audit`."
         )
-
-
-def _run(model: nn.Module, inputs: Tensor) -> Tensor:
-    try:
-        outputs = model(inputs.clone())
-    except (RuntimeError, IndexError, ValueError) as error:
-        raise InputError(
-            f"The model cannot take inputs of shape {tuple(inputs.shape[1:])}: {error}"
-        ) from error
-    if not isinstance(outputs, Tensor):
-        raise InputError(f"The model must return a tensor of logits, not {type(outputs).__name__}.")
-    return outputs

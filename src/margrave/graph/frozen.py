@@ -5,13 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
-from margrave.core.errors import InputError
 from margrave.core.tensors import raw_bytes
-from margrave.graph.maps import Gather, Scale
-from margrave.graph.operators import Affine, Operator, Softmax
+from margrave.graph.maps import Scale
+from margrave.graph.operators import Affine, Operator
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,22 +76,6 @@ class Graph:
     def digest(self) -> str:
         """A SHA-256 hash of the operators, their wiring and their weights."""
         return fingerprint((self.input_shape, *((node.op, node.inputs) for node in self.nodes)))
-
-    def decision(self) -> "Graph":
-        """Return the graph of the class scores: no final softmax, and (0, s) for one logit s."""
-        if len(self.output_shape) > 1:
-            raise InputError(
-                "The model must return one row of logits per input, but gave outputs of shape "
-                f"{self.output_shape}."
-            )
-        nodes = list(self.nodes)
-        classes = nodes[-1].size
-        while isinstance(op := nodes[-1].op, Softmax) and op.width == classes > 1:
-            nodes.pop()
-        if classes == 1:
-            padded = Affine(Gather(torch.tensor([1, 0]), 1))
-            nodes.append(Node(padded, (len(nodes) - 1,), 2, nodes[-1].name))
-        return Graph(tuple(nodes), self.input_shape, (nodes[-1].size,))
 
     def in_units(self, units: Tensor) -> "Graph":
         """Return the graph that takes ``inputs / units``, whose rounding it counts as its own."""

@@ -1,4 +1,4 @@
-"""Read the nodes of a traced program."""
+"""Read the nodes of a traced program, and the calls of a real run."""
 
 from typing import Any
 
@@ -33,8 +33,38 @@ def tensors_in(*values: Any) -> list[Tensor]:
     return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
 
 
+def ancestors(result: fx.Node) -> list[fx.Node]:
+    """List the nodes that ``result`` needs, and itself, in order."""
+    needed = {result}
+    for node in reversed(result.graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return [node for node in result.graph.nodes if node in needed]
+
+
+def descendants(source: fx.Node) -> set[fx.Node]:
+    found = {source}
+    for node in source.graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
 def place_of(node: fx.Node) -> str:
     """Name the innermost module that ran the operation."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
     path = stack[-1][0] if stack else ""
     return path.removeprefix(ROOT).lstrip(".") or FORWARD
+
+
+def call_name(function: Any) -> str:
+    """Name what a TorchFunctionMode was handed: "relu" for relu_, "T" for .T, "set data"."""
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        attribute = getattr(function.__self__, "__name__", "").strip("_")
+        return attribute if name == "__get__" else f"set {attribute}"
+    return name.split(".")[0].strip("_")
+
+
+def package_of(module: str | None) -> str:
+    return (module or "").partition(".")[0]

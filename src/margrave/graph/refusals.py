@@ -7,9 +7,29 @@ from margrave.core.errors import UnboundedError
 # Obstacles after these share a line for each reason.
 SHOWN = 8
 READS_VALUES = (
-    "turns a value that depends on the input into a Python number, so the code that runs can "
-    "change with the input; use tensor operations"
+    "turns a value that depends on the input into a Python number, as an `if` does, so the code "
+    "that runs can change with the input; use tensor operations"
 )
+LEAVES = "hands a value that depends on the input to NumPy or the like; use tensor operations"
+SELECTS = "selects entries by the input's values, so it can jump; use a fixed mask"
+READS_LAYOUT = (
+    "asks for {name}, so the code that runs can change with the input's memory layout; "
+    "call .contiguous() without asking"
+)
+REBINDS = "swaps a tensor's memory by {name}, which no trace follows; use the new tensor instead"
+VIEW_OR_COPY = (
+    "reads a tensor that an in-place write may or may not have changed, since {name} gives a view "
+    "in some runs and a copy in others; use .clone() or .view(), or do not write in place"
+)
+OVERLAPS = "writes in place to entries that it also reads, in no fixed order; .clone() the operand"
+SCRIPT_WRITES = "writes in place from TorchScript or an extension, which cannot be followed"
+SCRIPT_HIDES = "is TorchScript that sets attributes or reads layouts; give the original nn.Module"
+REMEMBERS = "uses a tensor kept from an earlier input, so it keeps state; switch that off"
+KEEPS_STATE = (
+    "changes from call to call, so the model keeps state; switch that off in evaluation mode"
+)
+SWALLOWS = "catches an error of PyTorch's, so its path may differ from its trace; remove the `try`"
+MAY_FAIL = "could catch an error that {name} raises for some inputs; move it out of `try` or `with`"
 RANDOM = "draws random numbers, so its answer is not fixed; switch that off in evaluation mode"
 ATTENTION = "the slope of attention has no limit; use `margrave audit` for this model"
 

@@ -9,9 +9,10 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from margrave.graph import refusals
+from margrave.graph.batches import batch_obstacles
 from margrave.graph.folding import folded
 from margrave.graph.frozen import Graph, pruned
-from margrave.graph.nodes import has_tag, name_of, named_arguments, place_of
+from margrave.graph.nodes import ancestors, descendants, has_tag, name_of, named_arguments, place_of
 from margrave.graph.operators import Input, LogOfSoftmax, Softmax
 from margrave.graph.rules.activations import along
 from margrave.graph.rules.arithmetic import affine
@@ -25,9 +26,19 @@ SCALAR_READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"
 RANDOM_ONLY_IN_TRAINING = ("dropout", "rrelu", "attention")
 
 
-def translate(program: ExportedProgram, input_shape: tuple[int, ...], dtype: torch.dtype) -> Graph:
+def translate(
+    program: ExportedProgram,
+    input_shape: tuple[int, ...],
+    dtype: torch.dtype,
+    constants: dict[fx.Node, Any] | None = None,
+) -> Graph:
+    """Return the graph of a pure program. ``constants`` receives the weights that it computes."""
     with torch.no_grad():
-        return folded(_Translation(program, input_shape, dtype).run())
+        translation = _Translation(program, input_shape, dtype)
+        graph = folded(translation.run())
+    if constants is not None:
+        constants.update(translation.constants)
+    return graph
 
 
 class _Translation:
@@ -39,24 +50,31 @@ class _Translation:
         self.known = set(RULES.names())
         self.values: dict[fx.Node, Any] = {}
         self.obstacles: list[tuple[str, str]] = []
+        self.constants: dict[fx.Node, Any] = {}
 
     def run(self) -> Graph:
         nodes = list(self.program.graph.nodes)
         self.values = stored_values(self.program)
         for node in nodes:
             if node.op == "placeholder" and node not in self.values:
-                self.values[node] = self.builder.batch_first(0, self.shape)
+                self.values[node], inputs = self.builder.batch_first(0, self.shape), node
         output = result_of(self.program)
         self._refuse_scalar_reads(nodes)
         idioms, last_use = self._plan(nodes, output)
+        sized = descendants(inputs)
         for node in nodes:
             if node in last_use and node not in self.values:
                 self.values[node] = self._visit(node, idioms.get(node))
+                if node not in sized and not sized.isdisjoint(node.users):
+                    self.constants[node] = self.values[node]
                 for source in [each for each in self.values if last_use.get(each) is node]:
                     del self.values[source]
         if self.obstacles:
             raise refusals.refusal(self.obstacles)
-        return self._finish(self.values[output])
+        graph = self._finish(self.values[output])
+        if obstacles := batch_obstacles(ancestors(output), inputs):
+            raise refusals.refusal(obstacles)
+        return graph
 
     def _refuse_scalar_reads(self, nodes: list[fx.Node]) -> None:
         """A read may steer Python code even when no operation uses its result."""

@@ -40,8 +40,27 @@ class Gated:
 
     source: fx.Node
     curve: Curve
-    inner: float
-    outer: float
+    inner: Fraction | float
+    outer: Fraction | float
+
+    @property
+    def drift(self) -> int:
+        """Bound the roundings between the two numbers and their float64 forms."""
+        numbers = (self.inner, self.outer)
+        return 0 if all(isinstance(n, Fraction) and Fraction(float(n)) == n for n in numbers) else 8
+
+
+def logistic(node: fx.Node, numbers: Numbers) -> Gated | None:
+    """Match ``1 / (1 + exp(-x))``."""
+    reader, name = _Reader(numbers), name_of(node)
+    is_quotient = name == "div" and not node.kwargs and numbers(node.args[0]) == 1
+    if name != "reciprocal" and not is_quotient:
+        return None
+    scale, shift, power = reader.affine(node.args[-1])
+    if name_of(power) != "exp" or shift != scale:
+        return None
+    a, _, x = reader.affine(power.args[0], shifts=False)
+    return Gated(x, FIXED_CURVES["sigmoid"], -a, 1 / scale) if _same_kind(x, node) else None
 
 
 def gated(node: fx.Node, numbers: Numbers) -> Gated | None:
@@ -57,7 +76,7 @@ def gated(node: fx.Node, numbers: Numbers) -> Gated | None:
         if found := match(x, gate, shift / scale):
             curve, inner, outer = found
             scale = 1 / scale if name_of(node) == "div" else scale
-            return Gated(x, curve, float(inner), float(outer * factor * scale))
+            return Gated(x, curve, inner, outer * factor * scale)
     return None
 
 
@@ -88,6 +107,9 @@ class _Reader:
         scale, shift = Fraction(1), Fraction(0)
         for _ in range(DEEPEST):
             name = name_of(node)
+            if name == "neg":
+                scale, node = -scale, node.args[0]
+                continue
             if name not in ("mul", "div", "add") or len(node.args) != 2 or node.kwargs:
                 break
             core, value = node.args[0], self.number(node.args[1])

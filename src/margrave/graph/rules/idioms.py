@@ -9,7 +9,7 @@ from torch import fx
 from margrave.graph.nodes import name_of
 from margrave.graph.operators import Curve
 from margrave.graph.rules.activations import FIXED_CURVES, shrinking
-from margrave.graph.rules.gates import Numbers, gated
+from margrave.graph.rules.gates import Numbers, gated, logistic
 
 AVERAGES = (
     "sum",
@@ -44,9 +44,9 @@ def _operands(node: Any, name: str, count: int) -> tuple[Any, ...]:
 
 def recognise(node: fx.Node, numbers: Numbers) -> Idiom | None:
     found = _activation(node) or _softshrink(node) or _norm_pool(node) or _softmax(node)
-    if found is None and (gate := gated(node, numbers)):
-        # A few float64 operations made the two numbers from the model's own.
-        return Idiom(gate.source, gate.curve, factor=gate.outer, inner=gate.inner, drift=8)
+    if found is None and (gate := gated(node, numbers) or logistic(node, numbers)):
+        inner, factor = float(gate.inner), float(gate.outer)
+        return Idiom(gate.source, gate.curve, factor=factor, inner=inner, drift=gate.drift)
     return found
 
 
@@ -68,6 +68,10 @@ def _activation(node: fx.Node) -> Idiom | None:
     x, squashed = _operands(node, "sub", 2)
     if x is not None and _operands(squashed, "tanh", 1) == (x,):
         return Idiom(x, FIXED_CURVES["tanhshrink"])
+    (x,) = _operands(_operands(node, "log", 1)[0], "sigmoid", 1)
+    # In two steps it underflows to -inf, which only the model's output can take.
+    if x is not None and all(user.op == "output" for user in node.users):
+        return Idiom(x, FIXED_CURVES["log_sigmoid"])
     factors = _operands(node, "mul", 2)
     for x, gate in (factors, factors[::-1]):
         if x is not None and _operands(gate, "sigmoid", 1) == (x,):

@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from margrave.core.errors import InputError
-from margrave.core.judging import judging, logits_of, to_model
+from margrave.core.judging import explaining_failure, judging, to_model
+from margrave.core.outputs import unsquashed_logits
 
 # Few layers are this wide, so an operation that moves the batch axis shows in the shapes.
 PROBE_BATCH = 7
@@ -122,13 +123,8 @@ def record(model: nn.Module, input_shape: tuple[int, ...]) -> Recording:
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 recorder.watch(name, module, hooks)
-        try:
-            with recorder:
-                logits = logits_of(model, probe)
-        except (RuntimeError, IndexError) as error:
-            raise InputError(
-                f"The model cannot take inputs of shape {tuple(input_shape)}: {error}"
-            ) from error
+        with explaining_failure(model, probe), recorder:
+            logits = unsquashed_logits(model, probe)
     output = recorder.stand_in(logits)
     if not varies(output):
         raise InputError(
