@@ -184,7 +184,7 @@ def test_numbers_as_column_names(tmp_path):
 
 
 def test_scale_is_the_deviation_of_the_training_rows(tmp_path):
-    with pytest.warns(MargraveWarning, match=r"never vary .*\(fixed\)"):
+    with pytest.warns(MargraveWarning, match=r"never vary .*'fixed'"):
         data = loaded(tmp_path, with_column("fixed", [0.1] * 30))
     assert data.box is None and data.scale[0] == 1
     assert torch.allclose(data.scale[1:], data.train.inputs[:, 1:].std(0))

@@ -2,8 +2,10 @@
 
 import csv
 import io
+import os
 import re
-from decimal import ROUND_DOWN, Context
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,8 +14,16 @@ from typer import Argument, Option
 from margrave.cli import options as flags
 from margrave.cli.output import show
 from margrave.core.errors import InputError
+from margrave.core.figures import significant
+from margrave.core.text import printable
+from margrave.core.writable import check_writable
 
 FORMULA = re.compile(r"[\t\r]|\s*[-=+@＝＋－＠](?![0-9.]+\Z)")
+READING = ("size", "layout", "divide_by", "label", "drop", "keep", "decimal", "separator", "header")
+SETTINGS = (
+    *(f"data.{key}" for key in (*READING, "sheet", "units")),
+    *("threat.", "certify.effort"),
+)
 
 
 def predict(
@@ -37,36 +47,71 @@ def predict(
     as_json: flags.Json = False,
 ) -> None:
     """Give the class of new inputs, and the radius within which it is proved to stay."""
-    from margrave.cli.judging import read_request, read_subject
-    from margrave.core.files import to_json, write_text
-    from margrave.runs.predictions import predictions
-
     if as_csv and as_json:
         raise InputError("Choose either --csv or --json.")
-    if out and out.suffix.lower() not in (".csv", ".json"):
-        raise InputError(f"--out takes a .csv or .json file, not {out}.")
-    if out and out.exists() and not overwrite:
-        raise InputError(f"{out} exists. Choose another --out, or replace it with --overwrite.")
-    request = read_request(sets, norm=norm, radius=radius, effort=effort)
+    if out:
+        _check_out(out, [model, weights, *inputs], overwrite)
+    if missing := [path for path in inputs if not path.exists()]:
+        raise InputError(f"There is no file or folder {missing[0]}.")
+    if os.environ.get("LOCAL_RANK", "0") == "0":  # Importing PyTorch alone takes seconds.
+        print(printable(f"Opening {model}"), file=sys.stderr, flush=True)
+
+    from margrave.cli.judging import read_request, read_subject, threat_for
+    from margrave.core.collectives import on_main
+    from margrave.core.progress import note
+    from margrave.runs.predictions import predictions, read_inputs
+
+    request = read_request(sets, SETTINGS, norm=norm, radius=radius, effort=effort)
     subject = read_subject(model, weights, mean, std, device)
     changes = request.threat
-    result = predictions(
-        subject, inputs, changes.norm, changes.radius, request.certify.effort, request.data
+    new, left_out = read_inputs(subject, inputs, request.data, changes.box)
+    abstain = changes.radius is not None
+    request = request.model_copy(
+        update={"threat": changes.model_copy(update={"radius": changes.radius or 0.0})}
     )
+    threat, scale_source = threat_for(subject, request, new.split.input_shape)
+    if subject.own_threat is None and changes.box is None and not new.are_pixels:
+        threat = replace(threat, box=None)
+    chosen = request.certify.effort if "effort" in request.certify.model_fields_set else None
+    if chosen not in (None, "quick") and not threat.radius:
+        note("Local bounds work at a given --radius. Without one, the global bound is used alone.")
+    usual = request.certify.effort if threat.radius else "quick"
+    result = predictions(subject, new, threat, scale_source, chosen or usual, abstain=abstain)
+    for warning in result["warnings"]:
+        note(f"Warning: {warning}")
+    result["warnings"] += left_out
     if out:
-        # Without the byte-order mark, Excel reads UTF-8 in the system's own encoding.
-        is_csv = out.suffix.lower() == ".csv"
-        write_text(out, ("\ufeff" + _csv(result) if is_csv else to_json(result)) + "\n")
-    show(result, [_csv(result)] if as_csv else _table(result), as_json=as_json)
+        on_main(lambda: _write(out, result))
+    lines = [] if as_json else _csv(result).split("\n") if as_csv else _table(result)
+    show(result, lines, as_json=as_json)
+
+
+def _check_out(out: Path, inputs: list[str | Path | None], overwrite: bool) -> None:
+    if out.suffix.lower() not in (".csv", ".json"):
+        raise InputError(f"--out takes a .csv or .json file, not {out}.")
+    check_writable(out, "predictions", inputs=inputs)
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} exists. Choose another --out, or replace it with --overwrite.")
+
+
+def _write(out: Path, result: dict[str, Any]) -> None:
+    from margrave.core.files import to_json, write_text
+
+    # Without the byte-order mark, Excel reads UTF-8 in the system's own encoding.
+    is_csv = out.suffix.lower() == ".csv"
+    write_text(out, ("\ufeff" + _csv(result) if is_csv else to_json(result)) + "\n")
 
 
 def _csv(result: dict[str, Any]) -> str:
+    from margrave.core.threat import box_name
+
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(["input", "class", "radius", "abstained", "norm", "units"])
+    writer.writerow(["input", "class", "radius", "abstained", "norm", "units", "box"])
+    threat = (result["norm"], result["units"], box_name(result["box"]))
     for row in result["predictions"]:
         names = (_as_text(row["input"]), _as_text(row["class"] or ""))
-        writer.writerow([*names, row["radius"], row["abstained"], result["norm"], result["units"]])
+        writer.writerow([*names, row["radius"], row["abstained"], *threat])
     return text.getvalue().removesuffix("\n")
 
 
@@ -76,17 +121,13 @@ def _as_text(cell: str) -> str:
 
 
 def _table(result: dict[str, Any]) -> list[str]:
-    rows = [("Input", "Class", f"Certified {result['norm']} radius, in {result['units']}")]
+    from margrave.core.threat import box_name
+
+    radius = f"Certified {result['norm']} radius, in {result['units']} ({box_name(result['box'])})"
+    rows = [("Input", "Class", radius)]
     for row in result["predictions"]:
-        name = "(abstains)" if row["abstained"] else _printable(row["class"])
-        rows.append((_printable(row["input"]), name, _rounded_down(row["radius"])))
+        name = "(abstains)" if row["abstained"] else printable(row["class"])
+        reach = "none" if row["radius"] is None else significant(row["radius"], "down")
+        rows.append((printable(row["input"]), name, reach))
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
     return [f"{a:{widths[0]}}  {b:{widths[1]}}  {c}" for a, b, c in rows]
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
-
-
-def _rounded_down(radius: float | None) -> str:
-    return "none" if radius is None else f"{Context(4, ROUND_DOWN).create_decimal(repr(radius)):f}"

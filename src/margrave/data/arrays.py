@@ -157,10 +157,10 @@ def _layout(
     # The training data's layout settles the matter only for arrays of their shape.
     same = how.earlier("stored_shape") == list(shape[1:])
     choices = [how.earlier("layout") if same else None, usual, *fitting]
-    layout = next(name for name in choices if name in (fitting or possible))
+    layout = str(next(name for name in choices if name in (fitting or possible)))
     how.guess(array.path, "layout", layout, f"{shape[1:]} is read as {LAYOUTS[axes, layout]}")
     how.log.guesses.setdefault("stored_shape", list(shape[1:]))
-    return str(layout)
+    return layout
 
 
 def _layouts(shape: Sequence[int]) -> list[tuple[int, ...]]:

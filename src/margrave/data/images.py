@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps, features
 from torch import Tensor
 
 from margrave.core.errors import InputError
-from margrave.core.progress import progress
+from margrave.core.progress import note, progress
 from margrave.data.framing import Framing
 from margrave.data.limits import MAX_IMAGE_PIXELS, check_shape
 from margrave.data.options import Reading, listed
@@ -80,13 +80,10 @@ def survey(
     if animated:
         how.warn(f"Only the first frame or page is read of {listed(animated, 3)}.")
     grey = all(mode[0] in "IF" or mode in ("1", "L", "LA") for mode in modes)
-    size = size or (how.framing and how.framing.size)
+    size = size or (how.framing.size if how.framing else None)
     shape = (1 if grey else 3, *(size or _common_size(sizes)))[-3:]
     if not size or len(size) < 3:
-        why = "the images' channels, height and width"
-        if others := sum(each != shape[1:] for each in sizes):
-            why += f"; {others:,} of {len(sizes):,} are scaled and cropped to it"
-        how.guess(source, "size", list(shape), why)
+        how.guess(source, "size", list(shape), "the images' channels, height and width")
     if shape[0] not in (1, 3):
         raise InputError(f"Image files give 1 or 3 channels, not the shape {tuple(shape)}.")
     divisors = {kind: how.divide_by or white for kind, white in WHITE.items()}
@@ -95,6 +92,11 @@ def survey(
     as_bytes = list(brightest) == ["uint8"] and divisors["uint8"] == 255
     raw = how.divide_by is not None or how.guessed.get("pixels") is False
     framing = how.framing if how.framing and how.framing.size == shape[1:] else None
+    if others := sum(each != shape[1:] for each in sizes):
+        manner = "as the checkpoint prescribes" if framing else "by scaling and cropping"
+        note(f"{others:,} of {len(sizes):,} images are fitted to {shape[1]}×{shape[2]} {manner}.")
+    if shape[0] == 1 and not grey:
+        note("Images in colour are turned grey.")
     return Decoding(shape, np.uint8 if as_bytes else np.float32, divisors, raw, framing)
 
 

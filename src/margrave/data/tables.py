@@ -57,8 +57,10 @@ def read_tables(paths: Mapping[str, Path], how: Reading) -> Found:
     tables |= {name: open_table(paths[name], how, known) for name in paths if name != first_name}
     texts = {name: _labels(table, table.find(label)) for name, table in tables.items()}
     classes, labels = classes_and_labels(texts, paths, how)
-    splits = {}
+    splits, ours = {}, set(map(key_of, first.names.values()))
     for name, table in tables.items():
+        if theirs := [each for each in table.names.values() if key_of(each) not in ours]:
+            note(f"Only {paths[name]} has the columns {listed(theirs)}, so they are not used.")
         chunks = table.values(_positions(table, features))
         values = torch.from_numpy(np.concatenate([chunk.astype(np.float32) for chunk in chunks]))
         named = tuple(features) if first.has_header else None
@@ -74,7 +76,7 @@ def read_new_rows(
     """Return the row numbers, width and values of new examples with ``count`` features."""
     table = open_table(path, how, features or ())
     unwanted = {table.find(name) for name in how.option("drop")}
-    unwanted |= {table.find(how.label)} if how.option("label") else set()
+    unwanted |= {table.find(label)} if (label := how.option("label")) else set()
     if features and table.has_header:
         positions = _positions(table, features)
         if needed := [table.names[at] for at in positions if at in unwanted]:
@@ -128,7 +130,8 @@ def _roles(table: Table, how: Reading) -> tuple[int, list[int]]:
     if empty := _empty_columns(table, kept):
         warn(f"Left out of {path} as empty: {printable(', '.join(kept.pop(at) for at in empty))}.")
     identifiers = _identifiers(table, kept, how)
-    label_at = table.find(how.label) if how.option("label") else _guess_label(table, kept, how)
+    label = how.option("label")
+    label_at = table.find(label) if label else _guess_label(table, kept, how)
     features = [at for at in kept if at != label_at and at not in identifiers]
     if not features:
         raise InputError(f"{path} needs a label column and at least one column of features.")

@@ -115,6 +115,8 @@ def _files(paths: Sequence[Path], how: Reading) -> Iterator[Path | list[Path]]:
 
 def _images(paths: list[Path], shape: tuple[int, ...] | None, how: Reading) -> Part:
     size = shape if shape and len(shape) == 3 else how.option("size")
+    if how.size and tuple(size[-len(how.size) :]) == tuple(how.size):
+        how.log.used.add("size")  # It agrees with the model.
     source = paths[0] if len(paths) == 1 else "the images"
     decoding = survey(paths, size, how, source, len(paths))
     chunks = decode_images(paths, decoding)

@@ -1,65 +1,153 @@
 """Classes and certified radii for new inputs."""
 
+import json
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from margrave.certificates.prove import predict
+from margrave.core.devices import in_smaller_batches
 from margrave.core.errors import InputError, UnboundedError
 from margrave.core.judging import count_classes, judging, logits_of, to_model
-from margrave.core.progress import note
+from margrave.core.progress import note, progress
 from margrave.core.registry import checked_options
-from margrave.core.threat import Effort, Norm, Threat, unit_name
-from margrave.data.loading import load_data, reading_options
-from margrave.data.unlabelled import read_unlabelled
+from margrave.core.threat import Effort, ScaleSource, Threat, box_name, unit_name
+from margrave.data.loading import load_data
+from margrave.data.options import Reading, reading_options
+from margrave.data.units import LARGEST_SCALED_PIXEL
+from margrave.data.unlabelled import Unlabelled, read_unlabelled
 from margrave.runs.subject import Subject
 
-BATCH_SIZE = 64
+VALUES_PER_BATCH = 2**21
+LARGEST_BATCH = 256
+# These name columns of the training data, which new rows need not have.
+COLUMN_OPTIONS = ("label", "drop", "keep")
+FILE_OPTIONS = ("decimal", "separator", "header", "sheet", "layout", "divide_by")
+
+
+def read_inputs(
+    subject: Subject, paths: Sequence[Path], options: Mapping[str, Any], box: Any = None
+) -> tuple[Unlabelled, list[str]]:
+    """Read new inputs as the model's own data were read, and say what was left out.
+
+    ``options`` and ``box`` are the user's. An option that has no effect is refused.
+    """
+    given = checked_options(load_data, options, "[data]")
+    how = _reading(subject, given, box)
+    new = read_unlabelled(paths, subject.input_shape, features=subject.features, how=how)
+    if unused := [key for key in how.ignored() if key in given]:
+        fixed = f": {subject.name} takes the shape {subject.input_shape}" * (unused[0] == "size")
+        raise InputError(f"data.{unused[0]} has no effect on these inputs{fixed}.")
+    if applied := [
+        f"data.{key}={json.dumps(getattr(how, key))}"
+        for key in FILE_OPTIONS
+        if key in how.log.used and key not in given and getattr(how, key) is not None
+    ]:
+        note(f"Read as the training data, with {', '.join(applied)}.")
+    own = subject.own_threat
+    if new.are_pixels and own and own.box is None and how.divide_by is None:
+        how.warn(
+            f"Pixels were read as 0 to 1, but the inputs of {subject.name} were not confined to "
+            "that range. If it takes 0 to 255, set data.divide_by=1."
+        )
+    return new, how.log.warnings
+
+
+def _reading(subject: Subject, given: Mapping[str, Any], box: Any) -> Reading:
+    stored = checked_options(load_data, subject.own_data["options"], f"the data of {subject.name}")
+    own = reading_options(stored)
+    guessed = dict(own.guessed)
+    guessed |= {key: getattr(own, key) for key in COLUMN_OPTIONS if getattr(own, key)}
+    if _takes_raw_values(subject, box):
+        guessed["pixels"] = False
+    stored = {key: value for key, value in stored.items() if key not in COLUMN_OPTIONS}
+    return replace(reading_options(stored | dict(given)), guessed=guessed, framing=subject.framing)
+
+
+def _takes_raw_values(subject: Subject, box: Any) -> bool:
+    """Tell from a box such as [0, 255] that the model does not take pixels in [0, 1]."""
+    own = subject.own_threat
+    box = box if box not in (None, "none") else own and own.box
+    return bool(box and LARGEST_SCALED_PIXEL < np.max(box[1]) < math.inf)
 
 
 def predictions(
     subject: Subject,
-    paths: Sequence[Path],
-    norm: Norm | None,
-    radius: float | None,
+    new: Unlabelled,
+    threat: Threat,
+    scale_source: ScaleSource | None,
     effort: Effort,
-    data_options: Mapping[str, Any],
+    *,
+    abstain: bool,
 ) -> dict[str, Any]:
-    """Return JSON values. Given a ``radius``, an answer that is not proved at it is withheld."""
-    how = reading_options(checked_options(load_data, data_options, "[data]"))
-    new = read_unlabelled(paths, subject.input_shape, features=subject.features, how=how)
-    model = subject.model_for(tuple(new.inputs.shape[1:]))
-    own = subject.own_threat or Threat("l2", 0, box=(0, 1) if new.are_pixels else None)
-    threat = Threat(norm or own.norm, radius or 0, box=own.box, scale=own.scale)
-    count = count_classes(model, new.inputs)
+    """Return JSON values. With ``abstain``, an answer not proved under ``threat`` is withheld."""
+    split = new.split
+    _check_box(new, threat)
+    model = subject.model_for(split.input_shape)
+    count = count_classes(model, split.batch(slice(2))[0])
     classes = subject.classes if len(subject.classes or ()) == count else None
-    radii: list[Any] = [None] * len(new.names)
-    proved = [False] * len(new.names)
+    radii: list[Any] = [None] * len(split)
+    proved = [False] * len(split)
+    shape = "×".join(map(str, split.input_shape))
+    note(
+        f"Read {len(split):,} input{'s' * (len(split) > 1)} of {shape} values. Bounding the model "
+        "to prove radii, which can take minutes for a large one."
+    )
     try:
-        # Local bounds work at a given radius; without one they would add nothing.
-        certificate = predict(model, new.inputs, threat, effort=effort if radius else "quick")
-        labels = certificate.predictions.tolist()
+        certificate = predict(model, split, threat, effort=effort)
+        labels, warnings = certificate.predictions.tolist(), list(certificate.warnings)
         radii, proved = certificate.radii.tolist(), certificate.certified.tolist()
     except UnboundedError as refusal:
-        note(f"Warning: no radius is proved. {refusal}")
-        labels = _classify(model, new.inputs).tolist()
+        labels, warnings = _classify(model, new), [f"no radius is proved. {refusal}"]
     rows = []
     for name, label, reach, holds in zip(new.names, labels, radii, proved, strict=True):
-        abstains = radius is not None and not holds
+        abstains = abstain and not holds
         answer = {"class": classes[label] if classes else str(label), "label": label}
         answer = dict.fromkeys(answer) if abstains else answer
         rows.append({"input": name, **answer, "radius": reach, "abstained": abstains})
-    units = unit_name(threat.scale)
-    return {"norm": threat.norm, "radius": radius, "units": units, "predictions": rows}
+    return {
+        "norm": threat.norm,
+        "radius": threat.radius if abstain else None,
+        "units": unit_name(threat.scale, scale_source),
+        "predictions": rows,
+        "box": threat.record()["box"],
+        "warnings": warnings,
+    }
 
 
-def _classify(model: nn.Module, inputs: Tensor) -> Tensor:
-    with judging(model), torch.no_grad():
-        batches = [logits_of(model, to_model(each, model)) for each in inputs.split(BATCH_SIZE)]
-    logits = torch.cat(batches)
-    if logits.isnan().any():
-        raise InputError("The model's logits hold NaN.")
-    return logits.argmax(1)
+def _batch_size(new: Unlabelled) -> int:
+    return max(1, min(LARGEST_BATCH, VALUES_PER_BATCH // math.prod(new.split.input_shape)))
+
+
+def _check_box(new: Unlabelled, threat: Threat) -> None:
+    """Name the first input that leaves the box, which usually means that it has other units."""
+    size = _batch_size(new)
+    for index, (inputs, _) in enumerate(new.split.batches(size) if threat.box else ()):
+        low, high = threat.limits(inputs)
+        if (outside := (inputs < low) | (inputs > high)).any():
+            first = index * size + int(outside.flatten(1).any(1).nonzero()[0])
+            raise InputError(
+                f"{new.names[first]} holds the value {float(inputs[outside][0]):.7g}, outside the "
+                f"model's box ({box_name(threat.box)}). Bring it to the model's units, as "
+                'data.divide_by=255 does for pixels, or set threat.box to a range or "none".'
+            )
+
+
+def _classify(model: nn.Module, new: Unlabelled) -> list[int]:
+    def classify(part: slice) -> list[int]:
+        logits = logits_of(model, to_model(new.split.batch(part)[0], model))
+        if (broken := logits.isnan().any(1)).any():
+            name = new.names[part][int(broken.nonzero()[0])]
+            raise InputError(f"The model's logits for {name} hold NaN.")
+        advance(len(logits))
+        return logits.argmax(1).tolist()
+
+    with judging(model), torch.no_grad(), progress("Classifying", len(new.names)) as advance:
+        batches = in_smaller_batches(classify, len(new.names), _batch_size(new))
+        return [label for batch in batches for label in batch]
