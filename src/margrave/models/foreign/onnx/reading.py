@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -174,19 +175,19 @@ class File:
 
     def _compare_with_runtime(self, network: Network, probe: Tensor, check: NodeCheck) -> None:
         ours = self._unsquashed(network, probe, check)
+        unchecked = {f"our reading of its {kind}": why for kind, why in check.unchecked.items()}
         try:
             session = runtime_session(self.for_runtime, self.path.parent)
             (theirs,) = session.run(None, {self.source.name: probe.numpy()})
         except Exception as error:  # onnxruntime's errors share no narrower class.
-            what = f"our reading of its {', '.join(check.unchecked)}" if check.unchecked else None
-            message = (
-                f"onnxruntime cannot run {self.path}, so {what or 'the wiring of its nodes'} is "
-                f"unchecked: {first_line(error)}"
-            )
+            unchecked = unchecked or {"the wiring of its nodes": first_line(error)}
+        else:
+            nudged = partial(self._unsquashed, network, nudge(probe))
+            if not agree(ours, torch.tensor(theirs), nudged):
+                raise InputError("margrave and onnxruntime compute different logits from it.")
+        for what, why in unchecked.items():
+            message = f"onnxruntime cannot run all of {self.path}, so {what} is unchecked: {why}"
             warnings.warn(message, MargraveWarning, stacklevel=2)
-            return
-        if not agree(ours, torch.tensor(theirs), lambda: self._unsquashed(network, nudge(probe))):
-            raise InputError("margrave and onnxruntime compute different logits from it.")
 
     def _for_any_batch(self, network: Network, probe: Tensor) -> nn.Module:
         """Lift a fixed batch size if that gives the same scores, and the same differences."""

@@ -126,7 +126,7 @@ def _stretches(
     if scales:
         changed = {axis: scale for axis, scale in zip(axes, scales, strict=True) if scale != 1}
         return {
-            axis: Stretch(x.shape[axis], int(np.float32(scale) * x.shape[axis]), scale)
+            axis: Stretch(x.shape[axis], int(np.float32(scale * x.shape[axis])), scale)
             for axis, scale in changed.items()
         }
     wanted = dict(zip(axes, sizes or (), strict=True))
