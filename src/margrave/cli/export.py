@@ -1,5 +1,6 @@
 """``margrave export``."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -29,31 +30,45 @@ def export(
     """Write a file that runs without margrave, and check that it gives the same logits."""
     from margrave.cli.judging import read_request, read_subject
     from margrave.core.progress import note
+    from margrave.core.threat import box_name, unit_name
     from margrave.core.writable import check_writable
-    from margrave.exporting import files
+    from margrave.data.options import listed
+    from margrave.exporting.files import UNIT_BALL, format_of, write_export
     from margrave.exporting.radius import CAVEAT
 
+    format_of(out)
     check_writable(out, "export", inputs=[model, weights, data])
     changes = read_request(None, norm=norm, radius=radius).threat
     subject = read_subject(model, weights, mean, std, "cpu")
     examples = subject.data(data, {}) if data else None
-    shape = examples.input_shape if examples else subject.input_shape
-    if shape is None:
+    about = subject.about(examples)
+    if (shape := about.input_shape) is None:
         raise InputError(f"{model} does not know the shape of its inputs. Name data with --data.")
-    has_threat = subject.own_threat or norm or radius
-    files.export(
-        subject.model_for(shape),
-        shape,
-        out,
-        threat=subject.threat(changes.norm, changes.radius, examples) if has_threat else None,
-        classes=subject.classes or (examples.classes if examples else None),
-        features=subject.features or (examples.test.features if examples else None),
-        radius_output=radius_output,
-    )
-    if radius_output:
-        note(CAVEAT)
+    if examples and subject.folder:
+        note(f"{data} fits the run, which has its own shape, classes and threat to export.")
+    elif examples and not subject.classes:
+        note(f"The outputs are named after the classes of {data}: {listed(examples.classes)}.")
+    threat = subject.own_threat
+    if norm is not None or radius is not None:
+        # Without data, only an image is known to lie in [0, 1].
+        unlimited = not (threat or examples) and len(shape) != 3
+        threat = subject.threat(changes.norm, changes.radius, examples)
+        threat = replace(threat, box=None) if unlimited else threat
+    # Deviations of the data at hand are not those of whatever a recipient will judge.
+    source = subject.scale_source if subject.own_threat else "given"
+    has_scale = threat is not None and threat.scale is not None
+    about = replace(about, threat=threat, scale_source=source if has_scale else None)
+    write_export(subject.model_for(shape), about, out, radius_output=radius_output)
+
     outputs = ["logits", "radius"] if radius_output else ["logits"]
-    line = (
-        f"Wrote {out}: raw inputs (batch, {', '.join(map(str, shape))}) to {' and '.join(outputs)}."
-    )
-    show({"file": str(out), "input_shape": shape, "outputs": outputs}, [line], as_json=as_json)
+    sides, units = ", ".join(map(str, shape)), unit_name(threat and threat.scale, source)
+    lines = [f"Wrote {out}: raw inputs (batch, {sides}) to {' and '.join(outputs)}."]
+    if threat:
+        lines.append(
+            f"Its threat: {threat.norm} {threat.radius:g} in {units}; {box_name(threat.box)}."
+        )
+    if radius_output:
+        lines.append(f"The output radius is an {(threat or UNIT_BALL).norm} distance in {units}.")
+        note(CAVEAT)
+    result = {"file": str(out), "input_shape": shape, "outputs": outputs}
+    show(result | {"threat": threat and threat.record(), "units": units}, lines, as_json=as_json)

@@ -17,6 +17,7 @@ from margrave.core.judging import broken_weight, count_classes, judging, placeme
 from margrave.core.outputs import as_rows, head_of, output_tensor
 from margrave.core.threat import ScaleSource, Threat
 from margrave.core.writable import check_writable
+from margrave.data.seen import shipped_record
 from margrave.exporting import onnx, program
 from margrave.exporting.checking import (
     COMPARED_BATCHES,
@@ -47,9 +48,10 @@ def export(
 
     The file takes any batch of raw inputs, and appears only once its logits match the model's.
     The threat, the names of classes and features and, if the model can be bounded, the
-    certificate's constants are stored with it. ``radius_output`` adds a second output: each
-    input's radius by the global bound, in the threat's norm and scale, less exact than a proof.
-    Of existing files, only an earlier export is replaced.
+    certificate's constants are stored with it, and so is a way to find the test examples of a
+    model that margrave trained. ``radius_output`` adds a second output: each input's radius by
+    the global bound, in the threat's norm and scale, less exact than a proof. Of existing files,
+    only an earlier export is replaced.
     """
     names = {"classes": classes, "features": features}
     listed: dict[str, Any] = {
@@ -57,16 +59,25 @@ def export(
     }
     source: ScaleSource | None = "given" if threat and threat.scale is not None else None
     about = About(
-        input_shape=tuple(map(int, input_shape)), threat=threat, scale_source=source, **listed
+        input_shape=tuple(map(int, input_shape)),
+        threat=threat,
+        scale_source=source,
+        training=shipped_record(model),
+        **listed,
     )
     return write_export(model, about, Path(path), radius_output=radius_output)
+
+
+def format_of(path: Path) -> Any:
+    if (file_format := FORMATS.get(path.suffix.lower())) is None:
+        raise InputError(f"Cannot tell the format of {path}. Name it .onnx, or .pt2 for PyTorch.")
+    return file_format
 
 
 def write_export(model: nn.Module, about: About, path: Path, *, radius_output: bool) -> Path:
     """Do the work of ``export``, for a caller that knows more about the model."""
     shape, threat, classes = about.input_shape, about.threat, about.classes
-    if (file_format := FORMATS.get(path.suffix.lower())) is None:
-        raise InputError(f"Cannot tell the format of {path}. Name it .onnx, or .pt2 for PyTorch.")
+    file_format = format_of(path)
     if not shape or min(shape) < 1:
         raise InputError(f"input_shape must be the shape of one input, not {shape}.")
     check_writable(path, "export")
