@@ -75,8 +75,9 @@ class Prover:
         self.batch_size = min(1000, max(16, ENTRIES_AT_ONCE // widest))
         self._scores = graph
 
+    @cached_property
     def of_outputs(self) -> "Prover":
-        """Return a prover of the model's outputs themselves, with its final softmax or sigmoid."""
+        """A prover of the model's outputs themselves, with its final softmax or sigmoid."""
         scores = own_scores(self.captured, self.head.boundary)
         if scores.graph.digest == self._scores.digest:
             return self

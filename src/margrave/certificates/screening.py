@@ -1,7 +1,6 @@
 """A short attack, so that no local bound is spent on an example that is not robust."""
 
 import warnings
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -37,10 +36,8 @@ def quickly_broken(prover: Prover, split: Split, certificate: Certificate) -> Te
         broken[batch] = (answers != labels).cpu()
         return len(batch)
 
-    # Weights that were made under inference mode cannot take part in a backward pass.
-    if not any(each.is_inference() for each in chain(model.parameters(), model.buffers())):
-        with judging(model), progress("Screening", len(mine)) as advance, warnings.catch_warnings():
-            warnings.simplefilter("ignore", MargraveWarning)  # A weak attack costs only time here.
-            for done in in_smaller_batches(screen, len(mine), size):
-                advance(done)
+    with judging(model), progress("Screening", len(mine)) as advance, warnings.catch_warnings():
+        warnings.simplefilter("ignore", MargraveWarning)  # A weak attack costs only time here.
+        for done in in_smaller_batches(screen, len(mine), size):
+            advance(done)
     return torch.stack(collectives.gather(broken)).any(0)

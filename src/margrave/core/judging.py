@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,8 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype | None]:
 def broken_weight(model: nn.Module) -> str | None:
     """Name a weight that is not finite. A buffer may hold infinite limits on purpose."""
     for name, values in chain(model.named_parameters(), model.named_buffers()):
-        if (~values.isfinite() if isinstance(values, nn.Parameter) else values.isnan()).any():
+        is_weight, plain = isinstance(values, nn.Parameter), values.detach()
+        if (~plain.isfinite() if is_weight else plain.isnan()).any():
             return name
     return None
 
@@ -93,6 +95,32 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def ordinary_weights(model: nn.Module) -> Iterator[None]:
+    """Stand copies in for weights made under inference mode, which refuse tracing and gradients."""
+    tables: list[Any] = [
+        t for each in model.modules() for t in (each._parameters, each._buffers, vars(each))
+    ]
+    places = [
+        (table, name, tensor)
+        for table in tables
+        for name, tensor in table.items()
+        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor) and tensor.is_inference()
+    ]
+    copies: dict[int, Tensor] = {}
+    try:
+        with torch.inference_mode(False):
+            for table, name, tensor in places:
+                copy = tensor.detach().clone()
+                if isinstance(tensor, nn.Parameter):
+                    copy = nn.Parameter(copy, tensor.requires_grad)
+                table[name] = copies.setdefault(id(tensor), copy)
+        yield
+    finally:
+        for table, name, tensor in places:
+            table[name] = tensor
+
+
+@contextmanager
 def judging(model: nn.Module) -> Iterator[None]:
     """Evaluate at full precision with constant weights; restore modes, buffers and random state."""
     device, _ = placement(model)
@@ -101,6 +129,7 @@ def judging(model: nn.Module) -> Iterator[None]:
     try:
         with (
             evaluation_mode(model),
+            ordinary_weights(model),
             ieee_float32(),
             full_precision(device),
             own_random_state(device),

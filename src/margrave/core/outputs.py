@@ -27,10 +27,11 @@ def logits_of(model: Model, inputs: Tensor) -> Tensor:
     where the logit s is positive exactly when the output is above its boundary.
     """
     head, rows, before = _read(model, inputs, several=False)
-    scores = head.scores(rows)
     if before is None:
-        return scores
-    logit, lead = precise(before if before.shape[1] == 1 else before.diff(dim=1)), scores[:, 1:]
+        return head.scores(rows)
+    logit = precise(before if before.shape[1] == 1 else before.diff(dim=1))
+    # The gradient comes from the logit alone: that of a saturated output is 0 or NaN.
+    lead = head.scores(rows.detach())[:, 1:] + (logit - logit.detach()).nan_to_num()
     # Next to the boundary, rounding can put the two on different sides. The output decides.
     agree = (logit.sign() == lead.sign()) & logit.isfinite() & ~lead.isnan()
     return with_class_zero(torch.where(agree, logit, lead))

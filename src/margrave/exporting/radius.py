@@ -26,7 +26,7 @@ def constants(prover: Prover) -> dict[str, Any]:
 
     A single output stands for the pair (``boundary``, y).
     """
-    own, last = prover.of_outputs(), prover.captured.nodes[-1]
+    own, last = prover.of_outputs, prover.captured.nodes[-1]
     # A log-softmax shifts all scores alike, so their differences keep the tighter slopes.
     shifts = isinstance(last.op, Softmax) and last.op.log
     drops_no_more = len(own.graph.nodes) == len(prover.graph.nodes) + 1 and last.size > 1
@@ -56,7 +56,7 @@ class WithRadius(nn.Module):
     def __init__(self, model: nn.Module, prover: Prover) -> None:
         super().__init__()
         self.model, self.boundary = model, prover.head.boundary
-        own = prover.of_outputs()
+        own = prover.of_outputs
         self.squash = None if own is prover else _squash_of_the_proof(prover)
         slopes = (prover if self.squash else own).constants
         slopes = slopes if isinstance(slopes, Tensor) else slopes.shares()
