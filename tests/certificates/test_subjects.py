@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from output_heads import CLASSES, INPUTS, binary
+from torch import nn
 
 import margrave as mg
 from margrave.core.files import to_json
@@ -56,3 +57,10 @@ def test_a_floor_is_printed_rounded_down():
 def test_a_damaged_record_is_named(damage):
     with pytest.raises(mg.MargraveError, match="damaged"):
         mg.Certificate.from_record(json.loads(STORED[0].read_text()) | {"classes": 2} | damage)
+
+
+def test_examples_that_trained_the_model_are_counted():
+    data, model = mg.load_data("digits"), nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    mg.train(model, data, THREAT, epochs=1)
+    assert "trained" in " ".join(certify(model, data.train.subset(slice(50))).warnings)
+    assert "trained" not in " ".join(certify(model, data.test.subset(slice(50))).warnings)

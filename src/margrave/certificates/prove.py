@@ -22,6 +22,7 @@ from margrave.core.judging import judging
 from margrave.core.progress import progress
 from margrave.core.threat import Effort, Threat, check_effort, check_threat
 from margrave.data.identity import examples_identity
+from margrave.data.seen import seen_warnings
 from margrave.data.split import Split, as_split
 from margrave.lipschitz.bound import bound_of
 
@@ -40,7 +41,9 @@ def certify(
     At ``level`` 1 the claim is about the stored weights in exact arithmetic. Level 2 also
     subtracts the worst rounding of the model's own float types.
     """
-    return certify_unrefuted(model, as_split(examples), threat, effort=effort, level=level)
+    split = as_split(examples)
+    certificate = certify_unrefuted(model, split, threat, effort=effort, level=level)
+    return replace(certificate, warnings=(*certificate.warnings, *seen_warnings(model, split)))
 
 
 def predict(
