@@ -99,7 +99,8 @@ def divide(files: Files, *, avoid: Tensor | None = None, by_position: bool = Fal
         order, held = _draw_test(train, options.get("test", TEST_SHARE), seed, by_position)
         if not held.any():
             raise InputError(
-                f"{files.source} has {len(train)} examples, too few to set some aside."
+                f"{files.source} has {len(train)} examples, too few to set some aside. "
+                "To judge a trained model on all of them, set data.test=1."
             )
         if avoid is not None:
             held = _avoiding(train, order, held, avoid)

@@ -60,7 +60,7 @@ def spooled(examples: Dataset[Any] | DataLoader[Any]) -> tuple[Tensor, Tensor]:
     # A fixed seed gives every call and process the same order, and spares the caller's state.
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        for batch in _loader(examples):
+        for batch in _batches(_loader(examples)):
             inputs, batch_labels = checked_pair(*_as_pair(batch))
             spool.append(inputs)
             labels.append(batch_labels.clone())
@@ -90,6 +90,15 @@ def _loader(examples: Dataset[Any] | DataLoader[Any]) -> DataLoader[Any]:
     kept = ("num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context", "timeout")
     settings = {name: getattr(examples, name) for name in kept}
     return DataLoader(examples.dataset, examples.batch_size, **settings)
+
+
+def _batches(loader: DataLoader[Any]) -> Iterator[Any]:
+    try:
+        yield from loader
+    except RuntimeError as error:
+        if "equal size" not in str(error):
+            raise
+        raise InputError(f"All inputs must have one shape. Resize or pad them: {error}") from error
 
 
 def _as_pair(batch: Any) -> tuple[Any, Any]:

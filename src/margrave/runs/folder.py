@@ -62,10 +62,13 @@ class RunFolder:
         rest = {key: value for key, value in facts.items() if key != "version"}
         write_json(self.path / "run.json", {"version": run_json.VERSION, **rest}, indent=2)
 
+    def has_record(self) -> bool:
+        return (self.path / "examples.safetensors").exists()
+
     def seen(self) -> Seen:
-        """Return the keys of the run's examples. Without its record, it knows that it has none."""
+        """Return the keys of the run's examples: none, and marked so, if it has no record."""
         path = self.path / "examples.safetensors"
-        return Seen.read(path) if path.exists() else Seen(complete=False)
+        return Seen.read(path) if self.has_record() else Seen(complete=False)
 
     def write_seen(self, seen: Seen) -> None:
         seen.write(self.path / "examples.safetensors")

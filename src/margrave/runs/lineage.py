@@ -43,7 +43,7 @@ def teachers(objective: Objective) -> dict[str, nn.Module]:
 def seen_by_run(folder: RunFolder) -> Seen:
     """Return a run's record. Version 1 kept none, so its data as they are now must serve."""
     facts = folder.facts()
-    if facts["identity"]:
+    if folder.has_record():
         return folder.seen()
     return seen_by_position(facts["data"], tuple(facts["input_shape"])) or Seen(complete=False)
 

@@ -222,7 +222,7 @@ def _of_run(name: str, model: nn.Module, folder: RunFolder) -> Subject:
     forget(model)  # The subject keeps the record, and says what it implies.
     facts = folder.facts()
     shape, data = tuple(facts["input_shape"]), facts["data"]
-    seen = folder.seen() if facts["identity"] else None
+    seen = folder.seen() if folder.has_record() else None
     if seen is None and data["source"] is None:
         seen = Seen(complete=False)
     threat = Threat.from_record(facts["threat"])

@@ -94,11 +94,9 @@ def train(
         recipe = {"version": schema.VERSION} | describe(model, data, threat, objective, optimizer)
         recipe["data"]["augment"] = augmentation.model_dump()
         recipe["train"] = toml_values(checked.model_dump())
-        parts = _keyed(data)
-        seen = lineage.seen_in_training(
-            parts, checked.limit, lineage.inherited(records, data), data
-        )
-        _warn_of_earlier_training(parts, records)
+        parts, earlier = _keyed(data), lineage.inherited(records, data)
+        seen = lineage.seen_in_training(parts, checked.limit, earlier, data)
+        _warn_of_earlier_training(parts, earlier)
         facts = _facts(model, data, threat, training_identity(parts, parts, threat, teachers))
         return _fit(trainer, Plan(recipe, facts, seen, {}), out, resume=resume, overwrite=overwrite)
 
@@ -180,10 +178,10 @@ def _facts(
     }
 
 
-def _warn_of_earlier_training(parts: Mapping[str, Keyed], records: list[Seen]) -> None:
+def _warn_of_earlier_training(parts: Mapping[str, Keyed], earlier: Seen) -> None:
     test = parts["test"]
     copies = test.among(parts["train"].keys) | test.among(parts["validation"].keys)
-    if count := int((test.among(Seen().after(records).trained) & ~copies).sum()):
+    if count := int((test.among(earlier.trained) & ~copies).sum()):
         message = (
             f"{count:,} of the {len(test):,} examples in data.test have already trained this model "
             "or its teacher. Load the data with the seed of that training."
