@@ -91,13 +91,14 @@ def test_the_box_is_named_and_can_be_set(threshold):
     assert "does not fit" in narrow.error
 
 
-def test_a_seed_draws_a_foreign_models_split_in_both_commands(threshold):
+def test_a_seed_draws_the_split_in_certify_and_the_attacks_in_audit(threshold):
     write_table("rows.csv", table_rows(names=(0, 1)))
     first, second, audited = (
         threshold(command, 0.5, "--radius", 0.1, "--seed", seed, "--json").json
         for command, seed in (("certify", 0), ("certify", 1), ("audit", 1))
     )
-    assert first["examples_identity"] != second["examples_identity"] == audited["examples_identity"]
+    assert first["examples_identity"] != second["examples_identity"]
+    assert (second["examples"], audited["examples"], audited["seed"]) == (30, 150, 1)
     assert first["units"] == "standard deviations of the judged data"
     assert first["units"] in sections()[0]
 

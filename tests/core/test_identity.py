@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -192,3 +193,16 @@ def test_a_command_computes_an_identity_once():
     with unchanging_models():
         assert model_identity(model, (3,)) == model_identity(model, [3])
     assert len(passes) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("bro", "426c7810c56e7589d80665e2185430ad-9a56c81a9310febcea5d9e0ba850f2f1"),
+        ("condlr", "26f1eb4f90e342e7bdd00e69a0f43c89-cc7dd927bccb03fcd380ddc15c01af23"),
+    ],
+)
+def test_the_identity_of_a_stored_run_never_changes(name, expected):
+    """If it did, every user's stored figures would lose their standing as current."""
+    model = mg.load(Path(__file__).parents[1] / "promises" / "version-1" / name)
+    assert model_identity(model, (1, 8, 8)) == expected

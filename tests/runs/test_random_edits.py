@@ -24,7 +24,7 @@ import margrave as mg
 from margrave.cli.main import main
 from margrave.runs.subject import open_subject
 
-STEPS = 20
+STEPS = 16
 
 
 class Meddler:

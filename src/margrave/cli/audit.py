@@ -29,7 +29,7 @@ def audit(
     flags.check_requirement(require)
     request = read_request(sets, data=data, norm=norm, radius=radius, limit=limit, effort=effort)
     subject = read_subject(model, weights, mean, std, device)
-    if seed is not None and subject.own_data is None:
+    if seed is not None and subject.training.needs_seed:
         # Nothing else tells which examples are for testing, so it means what it does in certify.
         request = request.model_copy(update={"data": {"seed": seed} | request.data})
     source = model_source(model, weights, mean, std)

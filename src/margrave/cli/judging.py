@@ -12,6 +12,7 @@ from margrave.cli.planning import overrides_of
 from margrave.core.collectives import on_main
 from margrave.core.errors import InputError
 from margrave.core.identity import unchanging_models
+from margrave.core.judging import placement
 from margrave.core.numbers import parse_numbers
 from margrave.core.schema import Strict, validated
 from margrave.core.threat import Norm, ScaleSource, Threat
@@ -20,13 +21,13 @@ from margrave.data.split import Data
 from margrave.recipes.boxes import with_box
 from margrave.recipes.overrides import overridden
 from margrave.recipes.schema import Box, CertifyTable, JudgementTable, Radius
+from margrave.runs.facts import run_facts
 from margrave.runs.folder import RunFolder, default_folder
 from margrave.runs.judgement import ModelSource
 from margrave.runs.judging import Judge
 from margrave.runs.rechecking import CHANGES, Present
 from margrave.runs.results import Results
 from margrave.runs.subject import Subject, open_subject
-from margrave.runs.training import run_facts
 
 TABLES = ("data.", "threat.", "certify.", "audit.")
 
@@ -78,8 +79,7 @@ def threat_for(
     With no data at hand, give the shape of an input.
     """
     changes, loaded = request.threat, data if isinstance(data, Data) else None
-    threat = subject.threat(changes.norm, changes.radius, loaded)
-    source: ScaleSource | None = "training" if subject.own_threat else "judged"
+    threat, source = subject.threat(changes.norm, changes.radius, loaded), subject.scale_source
     units = request.data.get("units")
     if units is not None and (units == "raw") != (threat.scale is None):
         if units not in ("raw", "std"):
@@ -120,12 +120,13 @@ def judge_for(
         check_writable(present.folder.path / "report.html", "report")
         present.knowing_model(model, data.input_shape)
         if present.source:
-            on_main(lambda: _claim(present, subject, data, threat, overwrite))
+            facts = run_facts(data, threat) | {"scale_source": scale_source}
+            on_main(lambda: _claim(present, subject, facts, overwrite))
         own = present.source is None and not request.data
         yield Judge(model, data, threat, scale_source, present, own=own)
 
 
-def _claim(present: Present, subject: Subject, data: Data, threat: Threat, overwrite: bool) -> None:
+def _claim(present: Present, subject: Subject, facts: dict[str, Any], overwrite: bool) -> None:
     """Make the folder hold judgements of this model and no other."""
     folder, fingerprint = present.folder, subject.fingerprint()
     if folder.weights.exists() or any(path.exists() for path in folder.checkpoints.paths):
@@ -143,9 +144,8 @@ def _claim(present: Present, subject: Subject, data: Data, threat: Threat, overw
             f"{folder.path} holds results of another model: {CHANGES[change]}. "
             "Choose another --out, or --overwrite."
         )
-    folder.start(
-        None, run_facts(data, threat) | {"judged": subject.name, "fingerprint": fingerprint}
-    )
+    judged = {"judged": subject.name, "fingerprint": fingerprint}
+    folder.start(None, facts | judged, placement(subject.model)[0])
 
 
 def _change(present: Present, fingerprint: str) -> str | None:

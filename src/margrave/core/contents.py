@@ -16,7 +16,8 @@ from margrave.core.tensors import raw_bytes
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, Enum, range, type(...))
 _TORCH_PLAIN = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_MODULE_BOOKKEEPING = set(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
+# _margrave_seen names the examples that trained a model, which is no part of what it computes.
+_BOOKKEEPING = {*vars(nn.Module()), "_margrave_seen"} - {"_parameters", "_buffers", "_modules"}
 # Far enough for any setting, and it keeps a logger or a trainer from dragging in the process.
 _DEEPEST_OBJECT = 4
 
@@ -78,7 +79,7 @@ def contents(value: Any, numbers: Mapping[Tensor, int] | None = None) -> Any:
 def _of_module(module: nn.Module) -> Any:
     if isinstance(module, torch.jit.ScriptModule):
         return getattr(module, "code", None), list(module.children()), module.state_dict()
-    settings = {key: each for key, each in vars(module).items() if key not in _MODULE_BOOKKEEPING}
+    settings = {key: each for key, each in vars(module).items() if key not in _BOOKKEEPING}
     hooks = [list(getattr(module, name).values()) for name in _HOOKS]
     return type(module), settings, hooks
 

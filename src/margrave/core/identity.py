@@ -90,17 +90,17 @@ def _graph_hash(model: nn.Module, shape: tuple[int, ...]) -> str:
             # A first pass may fill a cache, and so differ from all later ones.
             with suppress(Exception), _undisturbed(model):
                 model(probe.clone())
-        trace = _Trace([probe, *_weights(model)])
-        with _undisturbed(model), trace.skipping_declared_layers(model):
+        with _undisturbed(model):  # Inside it the model may hold copies of its weights.
+            trace = _Trace([probe, *_weights(model)])
             try:
-                with trace:
+                with trace.skipping_declared_layers(model), trace:
                     outputs = model(probe)
                 trace.note("return", outputs)
             except Exception as error:  # Whoever runs the model next reports the cause.
                 trace.note("raise", type(error).__name__)
                 trace.is_whole = False
-            if any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
-                trace.is_whole = False
+    if any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
+        trace.is_whole = False  # TorchScript runs where no call can be seen.
     return digest([trace.hash.hexdigest(), shape, None if trace.is_whole else contents(model)])
 
 

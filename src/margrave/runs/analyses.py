@@ -24,7 +24,7 @@ def store_analyses(
     """Analyse a few examples, first those that an attack moved."""
     chosen = (~(found.broken & found.correct)).argsort(stable=True)[:ANALYSED_EXAMPLES]
     inputs, labels = examples.batch(chosen)
-    inputs, attacked = to_model(inputs, model), to_model(found.adversarial[chosen], model)
+    inputs, attacked = to_model(inputs, model), to_model(found.points(chosen), model)
     labels = labels.to(inputs.device)
     analyses = {
         "low_rank": low_rank.analyse(model, examples.input_shape, inputs),

@@ -10,12 +10,11 @@ from torch import nn
 
 from margrave.auditing.cascade import audit
 from margrave.auditing.intervals import confidence_interval
-from margrave.auditing.record import Audit
 from margrave.certificates.prove import certify
 from margrave.certificates.record import Certificate
 from margrave.core.collectives import on_main
 from margrave.core.contents import digest
-from margrave.core.files import write_json, write_tensors
+from margrave.core.files import write_json
 from margrave.core.progress import note
 from margrave.core.threat import ScaleSource, Threat, unit_name
 from margrave.data.identity import examples_identity
@@ -62,7 +61,8 @@ class Judge:
         reading = present.knowing_data(data, own=own)
         # Read now, so that damaged results are refused before the work and not after it.
         earlier = self._results().cases()
-        moved = any(each.own_data and each.test_identity == reading.tests for each in earlier)
+        own = own or any(each.own_data and each.test_identity == reading.tests for each in earlier)
+        own = own or bool(not present.source and present.subject and present.subject.is_own(data))
         subject = digest([self.weights, reading.tests, threat_identity(threat)])
         self.case = Case(
             case=f"{self._prefix}{subject[:16]}",
@@ -73,7 +73,7 @@ class Judge:
             box=threat.record()["box"],
             input_shape=data.input_shape,
             data_options=reading.options,
-            own_data=own or moved,
+            own_data=own,
             test_identity=reading.tests,
             scale_identity=reading.scale if scale_source == "judged" and threat.scale else None,
             model_source=present.source,
@@ -96,7 +96,8 @@ class Judge:
         name = f"audit-{effort}-{len(examples)}-seed{seed}"
         progress = on_main(lambda: self._progress_file(name, resume))
         found = audit(self.model, examples, self.threat, effort=effort, seed=seed, resume=progress)
-        on_main(lambda: self._store_breaks(found, name))
+        breaks = case_folder(self.folder, self.case) / f"{name}.safetensors"
+        on_main(lambda: found.write_breaks(breaks, {"version": str(BREAKS_VERSION)}))
         record = found.record()
         figures = {key: value for key, value in record.items() if key != "certified_accuracy"}
         judged = [(self._judgement("audit", examples, settings, figures), record)]
@@ -183,11 +184,6 @@ class Judge:
 
         on_main(store)
         return {judgement.kind: judgement for judgement, _ in judged}
-
-    def _store_breaks(self, found: Audit, name: str) -> None:
-        path = case_folder(self.folder, self.case) / f"{name}.safetensors"
-        broken = {"broken": found.broken, "adversarial": found.adversarial[found.broken]}
-        write_tensors(path, broken, {"version": str(BREAKS_VERSION)})
 
 
 def _positions(test: Split, count: int) -> list[int] | None:

@@ -127,12 +127,12 @@ class Present:
         return ("outdated", CHANGES[change]) if change else CURRENT
 
     def _holder(self, case: Case) -> Reading | None:
-        """Find the case's examples: in data that is open, where they were, or in the run's own."""
+        """Find the case's examples: in data that is open, in the run's own, or where they were."""
 
         def candidates() -> Iterator[Reading | MargraveError]:
             yield from list(self._readings.values())
-            yield self._reading(case.data, case.data_options)
             yield self._reading(None, {})
+            yield self._reading(case.data, case.data_options)
 
         return next((r for r in candidates() if isinstance(r, Reading) and r.holds(case)), None)
 
@@ -149,13 +149,13 @@ class Present:
     def _reading(self, source: str | None, options: Mapping[str, Any]) -> Reading | MargraveError:
         """Read ``source`` or, for None, the data that the folder was made with."""
         if (key := _key(source, options)) not in self._readings:
-            if source is None:
-                own = self.folder.facts()["data"]
-                if own.get("source"):
-                    return self._reading(own["source"], own.get("options") or {})
+            own = self.folder.facts()["data"]
+            if source is None and self.source and own["source"]:
+                return self._reading(own["source"], own["options"])
             try:
-                if source in CATALOGUE and not (cache_folder() / source).exists():
-                    raise InputError(f"{source} would have to be downloaded.")
+                name = source or own["source"]
+                if name in CATALOGUE and not (cache_folder() / name).exists():
+                    raise InputError(f"{name} would have to be downloaded.")
                 with _quietly():
                     self._readings[key] = Reading.of(self._subject().data(source, options))
             except MargraveError as error:

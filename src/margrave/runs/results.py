@@ -101,7 +101,7 @@ class Results:
         has no data of its own, and leads with the case that is most like its first.
         """
         facts = self.folder.facts()
-        threat, cases = _own_threat(self.folder, facts), self.cases()
+        threat, cases = Threat.from_record(facts["threat"]), self.cases()
         if "judged" in facts:
             first = threat.norm, threat.radius
             cases.sort(key=lambda c: ((c.norm, c.radius) != first, not c.own_data))
@@ -133,13 +133,6 @@ def case_folder(folder: RunFolder, case: Case) -> Path:
 
 def _named(case: Case) -> str:
     return f"{case.data} at {case.norm} radius {case.radius:.4g}"
-
-
-def _own_threat(folder: RunFolder, facts: Mapping[str, Any]) -> Threat:
-    try:
-        return Threat.from_record(facts["threat"])
-    except (KeyError, TypeError, InputError) as error:
-        raise InputError(f"{folder.path / 'run.json'} is damaged: bad threat, {error}") from None
 
 
 def _with_own_case(judgements: list[Judgement], headline: Mapping[str, Any]) -> list[Judgement]:

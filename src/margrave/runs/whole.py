@@ -31,7 +31,7 @@ def train_and_judge(
         subject = open_subject(str(out), device=device)
         model, threat = subject.model, subject.threat(None, None)
         present = Present(folder, None, subject)
-        judge = Judge(model, subject.tested(data), threat, "training", present, own=True)
+        judge = Judge(model, subject.tested(data), threat, subject.scale_source, present, own=True)
         made = judge.audit(recipe.audit, recipe.certify, seed=recipe.train.seed, resume=resume)
         return judge.result(made, report=report) | {
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
