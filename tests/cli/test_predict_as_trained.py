@@ -71,6 +71,9 @@ def test_the_decimal_mark_of_training_holds_for_a_run_and_its_export(
     written, exact = answers(german, "new.csv", "new.npy")
     assert written["class"] == "high" and written["radius"] == pytest.approx(exact["radius"])
     assert answers(german, "new.csv", "--set", 'data.decimal="."')[0]["class"] == "low"
+    pytest.importorskip("onnxruntime")
+    margrave("export", german, "--out", "model.onnx")
+    assert answers("model.onnx", "new.csv")[0]["class"] == "high"
 
 
 def test_bytes_are_not_pixels_to_a_model_of_a_table(answers, tmp_path):
