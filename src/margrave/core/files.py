@@ -86,13 +86,23 @@ def write_tensors(
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Return the tensors and the metadata of a safetensors file."""
     try:
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+        with _as_utf8(path) as name, safe_open(name, "pt") as file:
+            keys = file.keys()
+            return {key: file.get_tensor(key).clone() for key in keys}, file.metadata() or {}
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"{path} is missing or is not a whole safetensors file: {error}"
         ) from error
+
+
+@contextmanager
+def _as_utf8(path: Path) -> Iterator[str]:
+    """Yield a name for a file that safetensors takes. Only Unix has paths that are not UTF-8."""
+    if str(path).encode(errors="replace").decode() == str(path):
+        yield str(path)
+    else:
+        with path.open("rb") as file:
+            yield f"/dev/fd/{file.fileno()}"
 
 
 def _finite(value: Any) -> Any:
