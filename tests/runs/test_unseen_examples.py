@@ -71,6 +71,11 @@ def test_other_data_are_judged_whole_less_what_trained_the_model(run):
     assert "5 of the 5 examples trained" in said(judged(name, write_rows("known.csv", known)))
 
 
+def test_a_converted_copy_of_the_data_is_suspected(run):
+    converted = write_rows("converted.csv", [(a + 0.001, b, label) for a, b, label in ROWS])
+    assert "hold 100 examples, as the model's own did" in said(judged(run[0], converted))
+
+
 def test_rows_that_were_edited_in_place_are_announced(run):
     name, _, test = run
     write_rows("rows.csv", [(a, b + 1, label) for a, b, label in ROWS])
@@ -128,8 +133,10 @@ def test_a_loaded_model_knows_its_examples_in_python(run):
     name, training, test = run
     model, data = mg.load(name), mg.load_data("rows.csv", seed=2)
     tainted = len(training & set(numbers(data.test)))
-    assert f"{tainted} of the 20 examples trained" in seen_warnings(model, data.test)[0]
     threat = mg.Threat("l2", 0.1, box=None, scale=[2.0, 3.0])
+    for judge in (mg.certify, mg.audit):
+        warnings = judge(model, data.test, threat, effort="quick").warnings
+        assert sum(f"{tainted} of the 20 examples trained" in line for line in warnings) == 1
     with pytest.warns(MargraveWarning, match=f"{tainted} of the 20 examples in data.test"):
         mg.train(model, data, threat, epochs=1, out="tuned", device="cpu")
     assert numbers(judged("tuned").test) == [row for row in numbers(data.test) if row in test]

@@ -31,6 +31,7 @@ from margrave.core.errors import InputError, UnboundedError
 from margrave.core.judging import judging
 from margrave.core.progress import note
 from margrave.core.threat import Effort, Threat, check_effort
+from margrave.data.seen import seen_warnings
 from margrave.data.split import as_split
 
 
@@ -148,7 +149,7 @@ class _Cascade:
 
     def _caveats(self, certified: Tensor, checks: list[Check]) -> list[str]:
         campaign, split = self.campaign, self.campaign.split
-        caveats = list(self.traits.guesses)
+        caveats = [*self.traits.guesses, *seen_warnings(self.model, split)]
         caveats += baseline_warnings(split.labels, campaign.clean.predictions, split.classes)
         if rounded := int((certified & campaign.state.broken).sum()):
             caveats.append(

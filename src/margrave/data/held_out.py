@@ -59,6 +59,12 @@ def for_trained(files: Files, seen: Seen, *, drawn: bool, same_source: bool) -> 
     else:
         choice = _own(files, seen, same_source) or Choice(files.keyed("train"))
     choice = _without_trained(choice, seen)
+    if not same_source and _may_be_converted(files, seen):
+        choice = choice.warning(
+            f"These data hold {len(seen.examples):,} examples, as the model's own did, but most "
+            "have other values. If they are its own, rounded or converted, then most of them "
+            "trained it, and the figures are too high."
+        )
     if same_source and (strange := int((~choice.test.among(seen.examples)).sum())):
         present = torch.cat([files.keyed(name).keys for name in files.splits])
         missing = torch.isin(seen.examples, seen.trained) & ~torch.isin(seen.examples, present)
@@ -113,7 +119,7 @@ def _own(files: Files, seen: Seen, same_source: bool) -> Choice | None:
     pool = files.keyed("train")
     if not len(seen.test):
         return None
-    if not same_source and 2 * torch.isin(seen.examples, pool.keys).sum() <= len(seen.examples):
+    if not same_source and not _mostly_among(seen.examples, pool):
         return None
     test = _drawn_test(files)
     if test is None or not torch.equal(test.keys, seen.test):
@@ -129,6 +135,17 @@ def _own(files: Files, seen: Seen, same_source: bool) -> Choice | None:
             "did not train it."
         )
     return choice
+
+
+def _may_be_converted(files: Files, seen: Seen) -> bool:
+    """Saving data with fewer digits or as JPEG changes every key. Only their number is left."""
+    if files.test_name or len(files.splits["train"]) != len(seen.examples):
+        return False
+    return not _mostly_among(seen.examples, files.keyed("train"))
+
+
+def _mostly_among(keys: Tensor, pool: Keyed) -> bool:
+    return bool(2 * torch.isin(keys, pool.keys).sum() > len(keys))
 
 
 def _drawn_test(files: Files) -> Keyed | None:
