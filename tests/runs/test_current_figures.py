@@ -72,7 +72,9 @@ def test_moved_data_is_recognised_and_missing_data_is_marked(margrave):
     assert "no longer there" in margrave("report", "run", "--json").json["warnings"][0]
     assert stored()["status"] == "not rechecked" and "Not rechecked" in sections()[0]
 
+    assert "new place with --data" in margrave("certify", "run", code=2).error
     margrave("certify", "run", "--data", moved, *QUICK)
+    assert margrave("certify", "run", *QUICK, "--json").json["data"] == str(moved)
     margrave("report", "run")
     assert (stored()["status"], stored()["data"]) == ("current", str(moved))
     assert stored()["attacked_accuracy"] == first["attacked_accuracy"]
@@ -123,6 +125,29 @@ def sigmoid(): return nn.Sequential(nn.Linear(2, 2), nn.Sigmoid(), nn.Linear(2, 
 """
 
 
+def test_a_floor_above_the_ceiling_is_explained_in_every_output(margrave):
+    start_run(margrave, ROWS, "train")
+    a, b = mg.load_data("rows.csv").test.inputs[0].tolist()
+    first = min(ROWS, key=lambda row: abs(row[0] - a) + abs(row[1] - b))
+    predicted = ("no", "yes")[mg.load("run")(torch.tensor([[a, b]])).argmax()]
+    wrong = flipped([(*first[:2], predicted)])[0]
+    write_table("rows.csv", [wrong if row == first else row for row in ROWS])
+    assert margrave("certify", "run", *QUICK, "--json").json["certified_accuracy"] > 0
+    result = margrave("audit", "run", *QUICK, "--limit", 1, "--json").json
+    assert result["attacked_accuracy"] == 0
+    for text in (" ".join(stored()["warnings"]), sections()[0]):
+        assert "attacked accuracy of 1, so the first may lie above the second" in text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have only Unicode names")
+def test_data_and_a_run_with_latin_1_names(margrave):
+    expected = start_run(margrave, ROWS).json["certified_accuracy"]
+    data, out = Path("rows.csv").rename("caf\udce9.csv"), "caf\udce9"
+    for flags in ((), ("--resume",)):
+        margrave("train", "table.toml", "--data", data, "--out", out, *flags)
+    assert margrave("certify", out, *QUICK, "--json").json["certified_accuracy"] == expected
+
+
 def test_a_folder_of_judgements_keeps_to_one_graph_and_never_runs_its_factory(margrave):
     Path("two_graphs.py").write_text(FACTORIES)
     write_table("rows.csv", ROWS)
@@ -136,6 +161,7 @@ def test_a_folder_of_judgements_keeps_to_one_graph_and_never_runs_its_factory(ma
     flags = ("--weights", "weights.safetensors", "--data", "rows.csv", "--radius", 0.2, *QUICK)
     flags += ("--out", "judged")
     first = margrave("certify", "two_graphs:relu", *flags, "--json").json
+    assert "results and no model" in margrave("certify", "judged", code=2).error
     refusal = margrave("certify", "two_graphs:sigmoid", *flags, code=2).error
     assert "another function with the same weights" in refusal
     assert stored("judged")["certified_accuracy"] == first["certified_accuracy"] > 0

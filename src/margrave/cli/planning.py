@@ -39,7 +39,7 @@ def overrides_of(
     if unused := [key for key in flat if not key.startswith(uses)]:
         usable = ", ".join(f"{each}*" if each.endswith(".") else each for each in uses)
         raise InputError(f"This command does not use --set {unused[0]}. It takes {usable}.")
-    given = {}
+    given: dict[str, Any] = {}
     for flag, value in flags.items():
         keys = [key for key in _KEYS[flag] if key.startswith(uses) and value is not None]
         kept = [key for key in keys if same_value(flat.get(key, value), value)]

@@ -38,4 +38,5 @@ def train(
         "seconds": seconds,
         "last_epoch": history[-1],
     }
-    show(result, [f"Trained for {len(history)} epochs in {seconds:.0f} s: {out}"], as_json=as_json)
+    epochs = "1 epoch" if len(history) == 1 else f"{len(history)} epochs"
+    show(result, [f"Trained for {epochs} in {seconds:.0f} s: {out}"], as_json=as_json)

@@ -107,7 +107,9 @@ def _named(tables: Tables, obstacles: list[str]) -> Tables:
     if tables["model"]["name"] not in ARCHITECTURES.names():
         obstacles.append(f"the model {tables['model']['name']}, which margrave did not build")
     objective = tables["objective"]
-    parts = [(TERMS, {"name": label, **term}) for label, term in objective["terms"].items()]
+    parts: list[tuple[Registry[Any], Tables]] = [
+        (TERMS, {"name": label, **term}) for label, term in objective["terms"].items()
+    ]
     parts += [(ATTACKS, objective["adversary"])] if "adversary" in objective else []
     for registry, table in parts:
         try:

@@ -88,7 +88,7 @@ def _sweep_file(name: str) -> SweepFile:
 
 def _dotted(grid: dict[str, Any]) -> dict[str, Any]:
     """Join a key that TOML split for want of quotes. Labelled choices hold tables, not lists."""
-    axes = {}
+    axes: dict[str, Any] = {}
     for key, axis in grid.items():
         is_split = isinstance(axis, dict) and any(isinstance(v, list) for v in axis.values())
         axes |= flattened({key: axis}) if is_split else {key: axis}

@@ -119,7 +119,8 @@ class RunFolder:
         """Return the folder whose training --resume would continue, if there is one."""
         if self.replacement.exists() and not self.replacement.is_finished():
             return self.replacement
-        return self if self.exists() and self.holds_work() else None
+        trained_here = self.exists() and self.holds_work() and "judged" not in self.facts()
+        return self if trained_here else None
 
     def to_start(self, *, overwrite: bool) -> "RunFolder":
         """Return the folder in which a new training begins, so that nothing is lost unasked."""

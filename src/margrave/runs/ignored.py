@@ -45,7 +45,7 @@ def warn_of_replaced_model(recipe: Recipe) -> None:
     if recipe.train.init and (replaced := replaced_by_init(recipe)):
         message = (
             f"The model of {recipe.train.init} (train.init) takes the place of the recipe's own, "
-            f"so {', '.join(replaced)} has no effect."
+            f"so setting {', '.join(replaced)} has no effect."
         )
         warnings.warn(message, MargraveWarning, stacklevel=2)
 

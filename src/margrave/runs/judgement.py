@@ -163,6 +163,16 @@ def summary(judgements: Mapping[Kind, Judgement]) -> dict[str, Any]:
             "audited_examples_identity": audit.examples,
         }
     merged["warnings"] = list(dict.fromkeys(w for each in given for w in each.figures.warnings))
+    crossed = audit and (merged["certified_accuracy"] or 0) > merged["attacked_accuracy"]
+    if crossed and merged["examples"] != merged["audited_examples"]:
+        merged["warnings"].append(unequal_counts_warning(merged))
     merged["intervals"] = {k: ends for each in given for k, ends in each.figures.intervals.items()}
     for_rechecking = ("input_shape", "own_data", "scale_identity", "model_source", "model_files")
     return {key: merged[key] for key in merged if key not in ("kind", "case", *for_rechecking)}
+
+
+def unequal_counts_warning(figures: Mapping[str, Any]) -> str:
+    return (
+        f"The certified accuracy is of {figures['examples']:,} examples and the attacked accuracy "
+        f"of {figures['audited_examples']:,}, so the first may lie above the second."
+    )

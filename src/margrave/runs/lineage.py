@@ -85,7 +85,7 @@ def avoiding(data: Data, earlier: Seen) -> Data:
     if not Keyed.of(redrawn.test).among(earlier.trained).any():
         note(
             f"{tainted:,} of the {len(data.test):,} test examples trained a model that this one "
-            f"learns from. {len(redrawn.test):,} that did not are set aside in their place."
+            f"learns from. The test examples are now {len(redrawn.test):,} that did not."
         )
     return redrawn
 

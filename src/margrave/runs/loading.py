@@ -21,14 +21,18 @@ def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> n
     If the run trained a class of your own, pass a fresh instance as ``model`` to be filled.
     """
     run = RunFolder(Path(folder))
-    blueprint = run.facts()["model"]
+    facts = run.facts()
+    if "judged" in facts:
+        raise InputError(
+            f"{run.path} holds results and no model. Name the model itself: {facts['judged']}"
+        )
     if not run.weights.exists() and any(path.exists() for path in run.checkpoints.paths):
         raise InputError(f"Training in {run.path} has not finished. Continue it with --resume.")
     weights, metadata = read_tensors(run.weights)
     stated = metadata.get("version", str(VERSION))
     check_version(int(stated) if stated.isdecimal() else None, VERSION, run.weights)
     if model is None:
-        model = _rebuilt(blueprint, run)
+        model = _rebuilt(facts["model"], run)
         dtypes = [each.dtype for each in weights.values() if each.is_floating_point()]
         if dtypes and dtypes[0] != placement(model)[1]:
             model.to(dtypes[0])

@@ -43,7 +43,7 @@ def write_page(results: Reported | Sequence[Reported], path: Path) -> list[str]:
         numbers = [f" {n}" if len(listed) > 1 else "" for n in range(1, len(listed) + 1)]
         entries = [e for each, n in zip(listed, numbers, strict=True) for e in _entries(each, n)]
         write_report(entries, path)
-        return [line for entry in entries for line in entry.caveats]
+        return list(dict.fromkeys(line for entry in entries for line in entry.caveats))
 
     return on_main(write)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -35,6 +36,7 @@ from margrave.models.foreign.loading import load_foreign
 from margrave.runs.folder import RunFolder
 from margrave.runs.loading import load
 from margrave.runs.own_data import SPLIT_OPTIONS, Training
+from margrave.runs.results import Results
 from margrave.runs.resuming import labelled_digest
 
 
@@ -81,6 +83,10 @@ class Subject:
         own = self.own_data
         if not (source := source or own["source"]):
             raise InputError(f"{self.name} does not know its data. Name the data with --data.")
+        if source == own["source"] and _is_gone(source):
+            raise InputError(
+                f"The data of {self.name} is no longer at {source}. Name its new place with --data."
+            )
         given = checked_options(load_data, options, "[data]")
         merged = checked_options(load_data, own["options"], f"the data of {self.name}") | given
         fits = "size" not in given and len(self.input_shape or ()) == 3
@@ -226,10 +232,26 @@ def _of_run(name: str, model: nn.Module, folder: RunFolder) -> Subject:
     if seen is None and data["source"] is None:
         seen = Seen(complete=False)
     threat = Threat.from_record(facts["threat"])
+    source = _place(data["source"], folder)
     scale = threat.scale if facts["scale_source"] == "training" else None
     return Subject(
         *(name, model, shape, tuple(facts["classes"]), threat),
         features=tuple(facts["features"] or ()) or None,
-        training=Training(data["source"], data["options"], shape, scale, True, seen),
+        training=Training(source, data["options"], shape, scale, True, seen),
         own_scale_source=facts["scale_source"],
     )
+
+
+def _place(source: str | None, folder: RunFolder) -> str | None:
+    """Return ``source`` or, if it has moved, where a command last found the run's test examples."""
+    if source and _is_gone(source):
+        with suppress(InputError):  # Damaged results are named by the commands that need them.
+            for case in reversed(Results.read(folder).cases()):
+                if case.own_data and case.data and not _is_gone(case.data):
+                    return case.data
+    return source
+
+
+def _is_gone(source: str) -> bool:
+    """Paths are stored as absolute ones; any other source is the name of a data set."""
+    return Path(source).is_absolute() and not Path(source).exists()

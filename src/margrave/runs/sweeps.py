@@ -29,6 +29,7 @@ from margrave.recipes.reading import read_toml
 from margrave.recipes.schema import Recipe
 from margrave.reporting.sweep import COUNTS, FIGURES, write_sweep_page
 from margrave.runs.folder import RunFolder
+from margrave.runs.judgement import unequal_counts_warning
 from margrave.runs.loading import load
 from margrave.runs.rehearsal import rehearse
 from margrave.runs.training import check_unchanged
@@ -210,8 +211,5 @@ def _row(point: Point, names: list[str], done: dict[str, Result]) -> dict[str, A
             f"{diverged} of {len(names)} runs diverged, and are in none of the figures."
         )
     if row["certified_accuracy"] and row["examples"] != row["audited_examples"]:
-        warnings.append(
-            f"The certified accuracy is of {row['examples']:,} examples and the attacked accuracy "
-            f"of {row['audited_examples']:,}, so the first may lie above the second."
-        )
+        warnings.append(unequal_counts_warning(row))
     return row | {"warnings": list(dict.fromkeys(warnings))}

@@ -91,7 +91,8 @@ def train(
         teachers = lineage.teachers(objective)
         records = [seen for each in (model, *teachers.values()) if (seen := seen_by(each))]
         trainer = _trainer(model, data, threat, objective, optimizer, checked, augmentation, None)
-        recipe = {"version": schema.VERSION} | describe(model, data, threat, objective, optimizer)
+        recipe: dict[str, Any] = {"version": schema.VERSION}
+        recipe |= describe(model, data, threat, objective, optimizer)
         recipe["data"]["augment"] = augmentation.model_dump()
         recipe["train"] = toml_values(checked.model_dump())
         parts, earlier = _keyed(data), lineage.inherited(records, data)
