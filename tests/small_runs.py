@@ -1,5 +1,7 @@
 """A recipe for each method that trains in about a second on the digits."""
 
+import tomli_w
+
 from margrave.recipes.reading import checked_recipe
 
 CONVNET = {"name": "convnet", "convolutions": [[4, 3, 2]], "widths": [16]}
@@ -35,3 +37,8 @@ def small_recipe(method, **overrides):
     }
     dotted = {key.replace("__", "."): value for key, value in overrides.items()}
     return checked_recipe(values | METHODS[method], dotted)
+
+
+def written(recipe, folder):
+    (folder / "recipe.toml").write_text(tomli_w.dumps(recipe.values()))
+    return folder / "recipe.toml"

@@ -5,16 +5,18 @@ import shutil
 
 import numpy as np
 import pytest
-import tomli_w
 import torch
 import typer
 from safetensors.torch import save_file
-from small_runs import METHODS, small_recipe
+from small_runs import METHODS, small_recipe, written
+from table_runs import no_plots  # noqa: F401
 from torch import nn
 
 import margrave as mg
 from margrave.cli.main import app
 from margrave.training.stepping import Stepper
+
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 FIGURES = ("clean_accuracy", "certified_accuracy", "attacked_accuracy")
 QUICK = ("--effort", "quick", "--limit", 40)
@@ -22,11 +24,6 @@ QUICK = ("--effort", "quick", "--limit", 40)
 
 def figures(result):
     return [result[name] for name in FIGURES]
-
-
-def written(recipe, folder):
-    (folder / "recipe.toml").write_text(tomli_w.dumps(recipe.values()))
-    return folder / "recipe.toml"
 
 
 @pytest.fixture(scope="module")
