@@ -13,6 +13,7 @@ from margrave.certificates.prove import predict
 from margrave.certificates.radii import Prover
 from margrave.core.files import to_json
 from margrave.lipschitz.pairs import MOST_CLASSES_TABLED
+from margrave.relaxation.ranges import Surveyor
 
 CLASSES = MOST_CLASSES_TABLED + 453
 THREAT = mg.Threat("l2", 0.01, box=None)
@@ -77,3 +78,33 @@ def test_a_batch_that_does_not_fit_is_halved(monkeypatch, capsys):
     assert (
         torch.allclose(result.radii, expected.radii) and "batches of 12" in capsys.readouterr().err
     )
+
+
+def local_case(classes):
+    model = nn.Sequential(nn.Linear(4, 12), nn.ReLU(), nn.Linear(12, classes))
+    return model, 3 * torch.randn(24, 4), mg.Threat("linf", 0.05, box=None)
+
+
+def test_local_bounds_halve_a_batch_that_does_not_fit(monkeypatch, capsys):
+    case, survey = local_case(20), Surveyor.survey
+    expected = predict(*case)
+
+    def within_memory(surveyor, points, *rest):
+        torch.empty(2**60 if len(points) > 1 else 0)
+        return survey(surveyor, points, *rest)
+
+    monkeypatch.setattr(Surveyor, "survey", within_memory)
+    result = predict(*case)
+    assert result.method == expected.method and "quadratic" in result.method
+    assert torch.equal(result.open_classes, expected.open_classes)
+    assert capsys.readouterr().err.count("batches of 1.") == 1
+
+
+def test_local_bounds_close_only_classes_that_cannot_win():
+    model, inputs, threat = local_case(CLASSES)
+    result, first = predict(model, inputs, threat), predict(model, inputs, threat, effort="quick")
+    assert (first.open_classes & ~result.open_classes).any()
+    corners = torch.cartesian_prod(*[torch.tensor([-0.05, 0.05])] * 4)
+    logits = model((inputs[:, None] + corners).flatten(0, 1)).unflatten(0, (24, 16))
+    winning = (logits > logits[torch.arange(24), :, result.labels][..., None]).any(1)
+    assert winning.any() and not (winning & ~result.open_classes).any()

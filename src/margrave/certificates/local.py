@@ -1,6 +1,7 @@
 """Local bounds for the examples that the global bound leaves open, cheapest proof first."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from margrave.certificates.radii import Prover
 from margrave.certificates.record import UNPROVED, Certificate
 from margrave.core import collectives
+from margrave.core.devices import in_smaller_batches
 from margrave.core.judging import placement
 from margrave.core.progress import progress
 from margrave.data.split import Split
@@ -56,16 +58,19 @@ STAGES = {
 
 
 class LocalProver:
+    """Takes over a global certificate, whose ``open_classes`` are too large to copy."""
+
     def __init__(self, prover: Prover, split: Split, certificate: Certificate) -> None:
         self.prover, self.split, self.certificate = prover, split, certificate
         self.surveyor = Surveyor(prover.analysis)
-        self.open_classes = certificate.open_classes.clone()
+        self.open_classes = certificate.open_classes
         self.method = list(certificate.method)
         self.warnings = list(certificate.warnings)
         # The most that an example's best bound so far takes from a margin, in such margins.
         self.losses = torch.full_like(certificate.radii, math.inf)
-        entries = max(sum(node.size for node in prover.graph.nodes), prover.classes**2 // 4)
+        entries = sum(node.size for node in prover.graph.nodes)
         self.batch_size = min(ROUND // 2, max(1, ENTRIES_AT_ONCE // entries))
+        self.fitting = self.batch_size
 
     def run(self, skipped: Tensor) -> Certificate:
         certificate, threat = self.certificate, self.prover.threat
@@ -83,7 +88,6 @@ class LocalProver:
         return replace(
             certificate,
             radii=torch.where(proved, raised, certificate.radii),
-            open_classes=self.open_classes,
             method=tuple(self.method),
             warnings=tuple(self.warnings),
         )
@@ -96,7 +100,7 @@ class LocalProver:
             for number, examples in enumerate(rounds):
                 results = []
                 for batch in examples.split(self.batch_size)[rank::ranks]:
-                    results.append((batch, *self._attempt(stage, batch)))
+                    results += self._attempts(stage, batch)
                     advance(len(batch) * ranks)
                 for part in collectives.gather(results):
                     for batch, still_open, losses in part:
@@ -115,8 +119,21 @@ class LocalProver:
             'smaller radius, or effort "complete".'
         )
 
-    def _attempt(self, stage: Stage, batch: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the classes that stay open, and the examples' losses."""
+    def _attempts(self, stage: Stage, batch: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Attempt a batch in parts that fit. Its own size must stay the same on all processes."""
+
+        def remember(size: int) -> None:
+            self.fitting = size
+
+        return in_smaller_batches(
+            lambda part: self._attempt(stage, batch[part]),
+            len(batch),
+            self.fitting,
+            on_halving=remember,
+        )
+
+    def _attempt(self, stage: Stage, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the examples, the classes that stay open, and the examples' losses."""
         prover, inputs = self.prover, self.split.batch(batch)[0].detach().cpu()
         labels, wanted = self.certificate.labels[batch], self.open_classes[batch]
         ball = Ball.around(inputs, prover.threat)
@@ -127,4 +144,4 @@ class LocalProver:
         bounds = margin_changes(area, labels, wanted, needed, stage.method, stage.steps, device)
         still_open = wanted & ~(bounds > needed)
         losses = (-bounds / gaps).nan_to_num(math.inf).clamp(min=1)
-        return still_open, torch.where(still_open, losses, 0).amax(1)
+        return batch, still_open, torch.where(still_open, losses, 0).amax(1)

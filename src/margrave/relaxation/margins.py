@@ -40,10 +40,13 @@ def margin_changes(
 
     bounds = torch.full_like(needed, -torch.inf)
     widest = max(node.size for node in area.graph.nodes)
-    for rivals in (
-        wanted.any(0).nonzero()[:, 0].split(1 + ENTRIES_AT_ONCE // (len(labels) * widest))
-    ):
-        bounds[:, rivals] = area.lowest(area.graph.last, one_hot(labels)[:, None] - one_hot(rivals))
+    # Each example has its own rivals, filled up with other classes to the longest list.
+    listed = wanted.byte().topk(int(wanted.sum(1).max()), sorted=False).indices
+    at_once = 1 + ENTRIES_AT_ONCE // (len(labels) * widest)
+    for rivals in listed.split(at_once, 1) if wanted.any() else ():
+        rows = needed.new_zeros(*rivals.shape, wanted.shape[1]).scatter_(2, rivals[..., None], -1.0)
+        rows += one_hot(labels)[:, None]
+        bounds.scatter_(1, rivals, area.lowest(area.graph.last, rows))
 
     def still_open() -> Tensor:
         return wanted & ~(bounds > needed)
