@@ -150,7 +150,7 @@ def test_a_model_that_leaves_its_trace_on_the_data_is_refused():
     def forward(x):
         return x if torch.compiler.is_compiling() or x.max() < 50 else -x
 
-    with pytest.raises(mg.UnboundedError, match="differ|Python number"):
+    with pytest.raises(mg.UnboundedError, match=r"differ|Python number"):
         certify(Function(forward), [[99.0, 0.0]], [0])
 
 

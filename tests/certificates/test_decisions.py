@@ -23,7 +23,8 @@ def assert_reaches_the_boundary(result, distances=DISTANCES):
 def test_the_radius_reaches_the_boundary_of_a_probability(name):
     result = mg.certify(binary(PROVABLE[name]), (INPUTS, CLASSES), THREAT)
     assert_reaches_the_boundary(result, [0.1, 0.2, 0.8, 0.6])
-    assert result.certified.tolist() == [False, True, True, True] and not result.warnings
+    assert result.certified.tolist() == [False, True, True, True]
+    assert len(result.warnings) == (name == "per-class sigmoids")
 
 
 def test_a_boundary_that_is_not_at_a_logit_of_zero():
@@ -108,3 +109,15 @@ def test_the_callers_mode_changes_nothing(mode):
     with mode():
         result = certified()
     assert result.record() == expected.record() and result.certified_accuracy > 0.3
+
+
+def test_per_class_sigmoids_are_warned_of_at_level_one():
+    model = Function(lambda x: torch.cat([x, 0 * x + 40], 1).sigmoid())
+    inputs, threat = torch.zeros(1, 1), mg.Threat("l2", 30, box=None)
+    assert model(inputs + 20).argmax() == 0  # Both outputs have rounded to 1.
+    exact, executed = (
+        mg.certify(model, (inputs, torch.tensor([1])), threat, effort="quick", level=level)
+        for level in (1, 2)
+    )
+    assert exact.certified.all() and any("round to the same" in each for each in exact.warnings)
+    assert executed.radii < 16 and not any("round to the" in each for each in executed.warnings)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from output_heads import CLASSES, DISTANCES, INPUTS, PROVABLE, binary
+from random_networks import Function
 from torch import nn
 
 import margrave as mg
@@ -80,3 +81,10 @@ def test_many_classes_need_one_slope_each():
         shipped.slopes.shape == (MOST_CLASSES_TABLED + 1,) and constants(prover)["slopes"] is None
     )
     assert ((shares > 0.3) & (shares < 1)).all()
+
+
+def test_a_kink_before_the_sigmoid_does_not_stretch_the_radius():
+    # The boundary is at x = -9. Beyond x = -10 the sigmoid's input falls three times as fast.
+    model = Function(lambda x: (nn.functional.leaky_relu(x + 10, 3.0) - 1).sigmoid())
+    radii = WithRadius(model, Prover(model, (1,), THREAT))(torch.tensor([[-20.0], [0.0]]))[1]
+    assert ((radii > 0) & (radii <= torch.tensor([11, 9]))).all()

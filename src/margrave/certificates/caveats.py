@@ -7,8 +7,9 @@ from margrave.certificates.radii import Prover
 from margrave.core.figures import significant
 from margrave.core.judging import placement
 from margrave.core.precision import reduced_precision
+from margrave.graph.decision import SIGMOIDS
 from margrave.graph.maps import Fourier
-from margrave.graph.operators import Affine
+from margrave.graph.operators import Affine, Curve
 from margrave.lipschitz.bound import Bound
 
 
@@ -60,3 +61,16 @@ def outside_level_two(prover: Prover, modes: list[str]) -> list[str]:
             "live layers sum in another order, so run the exported file where you rely on it."
         )
     return warnings
+
+
+def saturating_head(prover: Prover) -> list[str]:
+    """Warn of the one head whose rounding changes answers far inside a level 1 radius."""
+    last = prover.captured.nodes[-1]
+    is_sigmoid = isinstance(last.op, Curve) and last.op.name in SIGMOIDS
+    if prover.level != 1 or last.size == 1 or not is_sigmoid:
+        return []
+    return [
+        "The model ends in a sigmoid for each class, and the radii are those of the logits before "
+        "it. Two large logits round to the same output, even well inside a radius. Take the "
+        "answer from the logits, or certify at level 2."
+    ]

@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from margrave.certificates.caveats import outside_level_two, reduced_modes, vacuous_bound
+from margrave.certificates.caveats import (
+    outside_level_two,
+    reduced_modes,
+    saturating_head,
+    vacuous_bound,
+)
 from margrave.certificates.local import LocalProver
 from margrave.certificates.radii import ENTRIES_AT_ONCE, Prover
 from margrave.certificates.record import GLOBAL, UNPROVED, Certificate
@@ -87,6 +92,7 @@ def certify_unrefuted(
         split = split if labelled else replace(split, labels=certificate.labels)
         subject = identities or (model_identity(model, split.input_shape), examples_identity(split))
         warnings = [*certificate.warnings, *prover.head.warnings, *outside_level_two(prover, modes)]
+        warnings += saturating_head(prover)
         if labelled:
             warnings += baseline_warnings(split.labels, certificate.predictions, split.classes)
         certificate = replace(

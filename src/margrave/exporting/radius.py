@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from margrave.certificates.caveats import saturating_head
 from margrave.certificates.radii import Prover
-from margrave.core.heads import SQUASHES, Intercept, Squash, with_class_zero
+from margrave.core.heads import SCALES, SQUASHES, Intercept, Squash, with_class_zero
 from margrave.core.judging import judging
 from margrave.core.outputs import output_tensor
 from margrave.graph.operators import Softmax
@@ -39,7 +40,7 @@ def constants(prover: Prover) -> dict[str, Any]:
         "boundary": prover.head.boundary if last.size == 1 else None,
         "largest_slope": float(largest),
         "slopes": slopes.tolist() if isinstance(slopes, Tensor) and is_listed else None,
-        "caveat": CAVEAT,
+        "caveat": " ".join([CAVEAT, *saturating_head(prover)]),
     }
 
 
@@ -100,6 +101,8 @@ def _squash_of_the_proof(prover: Prover) -> Squash | None:
     """Return the model's last function, if its input gives the scores that the proof is about."""
     generator = torch.Generator().manual_seed(0)
     probes = torch.randn(8, *prover.captured.input_shape, generator=generator)
+    # Near 0, a kink or a bend between the two could go unseen.
+    probes = torch.cat([scale * probes for scale in SCALES])
     proved = prover.graph(prover.points(probes))
     for squash in filter(None, (prover.head.squash, *SQUASHES)):
         with judging(prover.model), torch.no_grad():
@@ -108,7 +111,9 @@ def _squash_of_the_proof(prover: Prover) -> Squash | None:
             except RuntimeError:  # Its last call is on something that is no batch.
                 continue
         if scores is not None and scores.shape == proved.shape:
-            ours, theirs = proved.diff(dim=1), scores.double().diff(dim=1)
-            if 0 < ours.abs().max() * 1e-3 >= (ours - theirs).abs().max():
+            ours, theirs = (
+                each.double().diff(dim=1).reshape(len(SCALES), -1) for each in (proved, scores)
+            )
+            if ours.any() and ((ours - theirs).abs().amax(1) <= 1e-3 * ours.abs().amax(1)).all():
                 return squash
     return None
