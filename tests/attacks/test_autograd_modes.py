@@ -129,3 +129,17 @@ def test_the_margin_of_a_saturated_probability_leads_to_its_boundary():
         squashed, inputs, labels, THREAT, generator=torch.Generator()
     )
     assert (squashed(found.points)[:, 0] > 0.5).tolist() == [True, False, False, True]
+
+
+def test_an_attack_notices_that_a_model_now_returns_probabilities():
+    class Switched(nn.Module):
+        squashes = False
+
+        def forward(self, x):
+            return (x - 0.5).sigmoid() if self.squashes else x - 0.5
+
+    model, inputs = Switched(), torch.tensor([[0.4]])
+    for model.squashes in (False, True):
+        attack = PGD(start="none", stop_after=0)
+        found = attack(model, inputs, torch.tensor([0]), THREAT, generator=torch.Generator())
+        assert found.points > 0.5

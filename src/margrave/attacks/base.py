@@ -15,6 +15,7 @@ from margrave.attacks.region import Region
 from margrave.core.caching import constant_weights, in_training_step
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.judging import evaluation_mode, placement
+from margrave.core.outputs import forget_head
 from margrave.core.registry import Registry
 from margrave.core.threat import Threat
 
@@ -60,6 +61,7 @@ def attacking(
     with differentiable(model), evaluation_mode(model), constant_weights(), precision:
         if not training:
             threat.check(inputs)
+            forget_head(model)
         oracle = Oracle(model, dtype=placement(model)[1])
         yield oracle, Region(ordinary(inputs), threat), ordinary(labels).to(inputs.device).long()
     if oracle.lack or (not training and oracle.met_nan):

@@ -8,32 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from margrave.core.judging import ordinary_weights
+
 SPLITS = {"chunk", "split", "split_with_sizes", "tensor_split", "unbind"}
 
 
 @contextmanager
 def differentiable(model: nn.Module) -> Iterator[None]:
-    """Leave inference mode, and lend the model ordinary copies of tensors that were made in it.
-
-    Autograd refuses to save an inference tensor for the backward pass.
-    """
-    lent: list[tuple[Any, str, Tensor]] = [
-        (store, name, tensor)
-        for module in model.modules()
-        for store in (module._parameters, module._buffers, vars(module))
-        for name, tensor in store.items()
-        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor) and tensor.is_inference()
-    ]
-    with torch.inference_mode(False):
-        # By identity, so that tied weights stay tied.
-        copies = {id(tensor): _copy(tensor) for _, _, tensor in lent}
-        try:
-            for store, name, tensor in lent:
-                store[name] = copies[id(tensor)]
-            yield
-        finally:
-            for store, name, tensor in lent:
-                store[name] = tensor
+    """Leave inference mode, whose tensors autograd refuses to save for the backward pass."""
+    with torch.inference_mode(False), ordinary_weights(model):
+        yield
 
 
 def ordinary(tensor: Tensor) -> Tensor:
@@ -67,9 +51,3 @@ class _SeparateViews(TorchFunctionMode):
         return tuple(
             args[0].as_strided(part.shape, part.stride(), part.storage_offset()) for part in result
         )
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    values = ordinary(tensor)
-    is_parameter = isinstance(tensor, nn.Parameter)
-    return nn.Parameter(values, tensor.requires_grad) if is_parameter else values
