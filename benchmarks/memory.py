@@ -1,8 +1,9 @@
-"""Peak memory of certify, audit and predict on N and on 10 N examples, under an address limit.
+"""Peak memory of the commands on N and on 10 N examples, under `ulimit -v 4500000`.
 
 python benchmarks/memory.py [--images 420] [--examples 1000] [--classes 10000]
 
-It counts anonymous memory, so not the mapped data. It needs Linux, and 700 MB of disk.
+It counts anonymous and shared memory, so not mapped files, and fails if a command does or if its
+peak grows more than 1.3 times. It needs Linux, and 4 GB of disk.
 """
 
 import argparse
@@ -21,7 +22,14 @@ from torch import nn
 
 ADDRESS_LIMIT = 4_500_000 * 1024
 FEATURES, SIDE = 32, 224
-COMMANDS = {"certify": [], "audit": ["--effort", "quick"], "predict": ["--csv"]}
+MOST_GROWTH = 1.3
+COMMANDS = {
+    "certify": "{model} --data data {threat} --device cpu --limit {count} --out certified",
+    "audit": "{model} --data data {threat} --device cpu --limit {count} --out run --effort quick",
+    "report": "run",
+    "predict": "{model} data/x_test.npy {threat} --device cpu --csv",
+    "export": "{model} --data data {threat} --radius-output --out model.onnx",
+}
 
 
 def image_model():
@@ -71,7 +79,7 @@ def measure(arguments, folder, classes):
     start, peak = time.monotonic(), 0
     with (folder / "errors.txt").open("w+") as errors:
         process = subprocess.Popen(
-            [sys.executable, "-m", "margrave", *map(str, arguments), "--device", "cpu"],
+            [sys.executable, "-m", "margrave", *arguments],
             cwd=folder,
             env=os.environ | {"PYTHONPATH": paths, "BENCHMARK_CLASSES": str(classes)},
             stdout=subprocess.DEVNULL,
@@ -80,9 +88,9 @@ def measure(arguments, folder, classes):
         )
         status = Path(f"/proc/{process.pid}/status")
         while process.poll() is None:
-            if found := re.search(r"RssAnon:\s*(\d+)", status.read_text()):
-                peak = max(peak, int(found[1]) / 1024)
-            time.sleep(0.005)
+            sizes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status.read_text())
+            peak = max(peak, sum(map(int, sizes)) / 1024)
+            time.sleep(0.01)
         if process.returncode:
             errors.seek(0)
             print(f"{arguments[0]} failed:\n{errors.read()[-2000:]}", file=sys.stderr)
@@ -92,7 +100,7 @@ def measure(arguments, folder, classes):
 
 def measure_commands(kind, count, options):
     write, factory = (write_images, image_model) if kind == "images" else (write_rows, class_model)
-    flags = ["--norm", "l2", "--radius", "0.5" if kind == "images" else "0.15"]
+    threat = f"--norm l2 --radius {0.5 if kind == 'images' else 0.15}"
     with tempfile.TemporaryDirectory() as name:
         folder, random = Path(name), np.random.default_rng(0)
         (folder / "data").mkdir()
@@ -104,11 +112,10 @@ def measure_commands(kind, count, options):
             np.save(folder / f"data/y_{split}.npy", labels)
         found = {}
         for command in options.commands:
-            given = ["data/x_test.npy"] if command == "predict" else ["--data", "data"]
-            arguments = [command, f"memory:{factory.__name__}", *given, *flags, *COMMANDS[command]]
-            if command != "predict":
-                arguments += ["--out", command, "--limit", count]
-            found[command] = measure(arguments, folder, options.classes)
+            model = f"memory:{factory.__name__}"
+            arguments = COMMANDS[command].format(model=model, threat=threat, count=count).split()
+            peak, seconds = found[command] = measure([command, *arguments], folder, options.classes)
+            print(f"{kind}, {count}: {command} {peak:.0f} MB, {seconds:.0f} s", file=sys.stderr)
         return found
 
 
@@ -119,11 +126,12 @@ def main():
     parser.add_argument("--classes", type=int, default=10_000)
     parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=list(COMMANDS))
     options = parser.parse_args()
+    if "report" in options.commands and "audit" not in options.commands:
+        parser.error("The report is of the audit's folder, so it needs that command too.")
+    options.commands = [each for each in COMMANDS if each in options.commands]
 
-    print(
-        "| Data | Command | N | MB at N | MB at 10 N | Ratio | Less the results | Seconds at 10 N |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
+    print("| Data | Command | N | MB at N | MB at 10 N | Ratio | Less the results |")
+    print("|---|---|---|---|---|---|---|")
     failed = False
     for kind, count in (
         ("images", options.images),
@@ -135,12 +143,13 @@ def main():
         # A certificate holds one byte for each example and class.
         results = count * (3 if kind == "images" else options.classes) / 2**20
         for command in options.commands:
-            (small, _), (large, seconds) = few[command], many[command]
-            ratio = (large - 10 * results) / (small - results)
-            failed |= not ratio <= 1.3
+            (small, _), (large, _) = few[command], many[command]
+            held = 0 if command == "export" else results
+            ratio = (large - 10 * held) / (small - held)
+            failed |= not ratio <= MOST_GROWTH
             print(
                 f"| {kind} | {command} | {count} | {small:.0f} | {large:.0f} | {large / small:.2f} "
-                f"| {ratio:.2f} | {seconds:.0f} |",
+                f"| {ratio:.2f} |",
                 flush=True,
             )
     sys.exit(failed)
