@@ -118,10 +118,8 @@ class Ranges(TorchDispatchMode):
         x, limits = self._operand(args[0]), list(args[1:])
         if name in ("clamp_max", "minimum"):
             limits = [None, *limits]
-        floor, ceiling = [
-            *limits,
-            *((-1, 1) if name == "hardtanh" else (None, None))[len(limits) :],
-        ]
+        defaults: list[Any] = [-1, 1] if name == "hardtanh" else [None, None]
+        floor, ceiling = limits + defaults[len(limits) :]
         for limit, pick in ((floor, max), (ceiling, min)):
             if limit is not None:
                 ends = self._operand(limit)

@@ -137,7 +137,7 @@ def _before_head(graph: Graph, cut: _Cut, unit: float | None) -> Decision | None
         found = cut = earlier
         if unit is not None:
             return _at_cut(graph, found, _tie(2, unit))
-    return found and _at_cut(graph, found)
+    return _at_cut(graph, found) if found else None
 
 
 @dataclass(frozen=True)

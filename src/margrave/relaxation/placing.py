@@ -43,4 +43,4 @@ def for_searching(area: Neighbourhood, device: torch.device) -> Neighbourhood:
         graph = _graphs[area.graph] = moved(area.graph, device)
     bends = {index: replace(each, op=graph.nodes[index].op) for index, each in rough.bends.items()}
     parts = {name: getattr(rough, name) for name in ("ball", "reach", "slack", "ranges")}
-    return replace(rough, graph=graph, **moved(parts | {"bends": bends}, device))
+    return replace(rough, graph=graph, bends=moved(bends, device), **moved(parts, device))
