@@ -52,6 +52,10 @@ CASES = {
         Function(lambda x: torch.cat([x + 5, x], 1).sigmoid()),
         (0.0, 18.0, torch.float32),
     ),
+    "logarithms of sigmoids that underflow": (
+        Function(lambda x: torch.cat([x, x - 5], 1).sigmoid().log()),
+        (0.0, -110.0, torch.float32),
+    ),
     "the cast of the input": (
         Function(lambda x, unused: torch.cat([x, torch.full_like(x, 4096)], 1), vector(0).half()),
         (4104.0, 4097.0, torch.float32),

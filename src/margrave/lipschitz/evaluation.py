@@ -61,6 +61,9 @@ def executed_error(node: Node, gain: Gain, size: Tensor, arithmetic: Arithmetic)
     elif isinstance(op, Softmax) and op.log:
         # Written as log(softmax(z)), it is infinite once a probability underflows.
         peak = torch.where(2 * size + math.log(op.width) < -math.log(tiny), peak, math.inf)
+    elif isinstance(op, Curve) and op.name == "logsigmoid":
+        # So is log(sigmoid(z)).
+        peak = torch.where(size + 1 < -math.log(tiny), peak, math.inf)
     elif isinstance(op, Curve) and op.name == "softplus":
         options = {key: abs(float(value)) for key, value in op.options}
         peak = peak.maximum((options["beta"] * size).clamp(max=options["threshold"]).exp() / 8)
