@@ -4,12 +4,12 @@ Every difference here starts at values or batch sizes that the capture never run
 """
 
 import contextlib
-import itertools
 import random
 from types import SimpleNamespace
 
 import pytest
 import torch
+from captures import FAR, assert_captured, assert_refused
 from random_networks import Function
 from torch import nn
 from torch.nn import functional as F
@@ -17,26 +17,6 @@ from torch.nn import functional as F
 import margrave as mg
 from margrave import UnboundedError
 from margrave.graph.capture import capture
-
-SHAPE = (2, 2, 3)
-FAR = 50.0
-
-
-def assert_captured(model, shape=SHAPE):
-    """Compare far from the probes, at several batch sizes and in two memory layouts."""
-    model = model if isinstance(model, nn.Module) else Function(model)
-    graph = capture(model.double().eval(), shape)
-    for size, turned in itertools.product((1, 2, 7), (False, True)):
-        inputs = 3 * FAR * torch.randn(size, *shape, dtype=torch.float64)
-        inputs = inputs.mT.contiguous().mT if turned and len(shape) > 1 else inputs
-        with torch.no_grad():
-            expected = model(inputs.clone())
-        torch.testing.assert_close(graph(inputs).flatten(), expected.flatten())
-
-
-def assert_refused(model, words, shape=SHAPE):
-    with pytest.raises(UnboundedError, match=words):
-        capture(model if isinstance(model, nn.Module) else Function(model), shape)
 
 
 def written_through(alias):
@@ -56,6 +36,7 @@ def written_through(alias):
         nn.AlphaDropout().eval(),
         lambda x: F.dropout(x, 0.0, True),
         lambda x: torch.dropout(x, 0.5, False),
+        lambda x: torch.dropout(input=x, p=0.5, train=False),
         lambda x: x.data,
         lambda x: x.detach(),
         lambda x: x.transpose(1, 2),
@@ -85,6 +66,16 @@ def test_a_write_to_what_may_be_a_view_or_a_copy_is_refused(alias, name):
 
 def test_such_a_write_is_harmless_if_the_other_side_is_not_read():
     assert_captured(lambda x: F.dropout(x.flatten(1), training=False).contiguous().relu_())
+
+
+def test_a_new_tensor_may_be_filled_in_place():
+    def forward(x):
+        wider = torch.zeros(len(x), 3, 2, 3, dtype=x.dtype)
+        wider[:, :2] = x
+        wider[:, 2] += x[:, 0].clamp(max=FAR)
+        return wider
+
+    assert_captured(forward)
 
 
 def test_a_residual_block_with_dropout_and_an_in_place_relu():
@@ -134,6 +125,7 @@ def in_mode(is_on):
         (falls_back(lambda x: x.numpy()), "NumPy"),
         (falls_back(lambda x: torch.ones(3).numpy()), "catches an error"),
         (falls_back(lambda x: x.view(7, -1)), "catches an error"),
+        (falls_back(lambda x: x.view(len(x), -1)), "catches an error"),
         (falls_back(lambda x: torch.linalg.cholesky(FAR - x[:, :1, :1, :1])), "could catch"),
         (falls_back(lambda x: torch.ones(50)[x.abs().long()]), "could catch"),
         (in_mode(lambda x: len(x[x > FAR])), "selects entries"),
@@ -188,9 +180,15 @@ def test_a_branch_on_the_batch_size_is_refused(is_special):
     assert_refused(in_mode(is_special), "batch size")
 
 
+def clamps_later_examples(x):
+    x[2:] = x[2:].clamp(max=FAR)
+    return x
+
+
 @pytest.mark.parametrize(
     "forward",
     [
+        clamps_later_examples,
         lambda x: x + (x - FAR).relu() * (len(x) // 100),
         lambda x: x + (torch.arange(len(x)) // 100).view(-1, 1, 1, 1),
         lambda x: x + (torch.ones(len(x)).cumsum(0) > 100).view(-1, 1, 1, 1),
@@ -240,72 +238,6 @@ def test_ordinary_uses_of_the_batch_size_are_captured(forward):
     assert_captured(forward)
 
 
-class Remembering(nn.Module):
-    def __init__(self, step):
-        super().__init__()
-        self.step, self.calls, self.log, self.last = step, 0, [], None
-        self.options = SimpleNamespace(counts={"calls": 0})
-        self.register_buffer("total", torch.zeros(()))
-
-    def forward(self, x):
-        return x.clamp(max=FAR) if self.step(self, x) else x.relu()
-
-
-def count(self, x):
-    self.calls += 1
-
-
-def count_deeply(self, x):
-    self.options.counts["calls"] += 1
-    return self.options.counts["calls"] > 1000
-
-
-def keep_first(self, x):
-    self.last = x[:1] if self.last is None else self.last
-    x += 0 * self.last
-
-
-def keep_records(self, x):
-    self.calls += 1
-    self.last, self.size = x.relu(), len(x)
-    self.log.append(len(x))
-
-
-def closure():
-    calls = 0
-
-    def step(self, x):
-        nonlocal calls
-        calls += 1
-        return calls > 1000
-
-    return step
-
-
-@pytest.mark.parametrize(
-    ("step", "words"),
-    [
-        (lambda self, x: count(self, x) or self.calls > 1000, "calls  changes from call"),
-        (lambda self, x: self.log.append(x) or len(self.log) > 1000, "log  changes from call"),
-        (count_deeply, r"options.counts\['calls'\]"),
-        (closure(), "calls  changes from call"),
-        (lambda self, x: x.clamp_(max=FAR + 1000 - self.total.add_(1)) is None, "total"),
-        (lambda self, x: self.total.add_(x.sum()) is None, "earlier input"),
-        (keep_first, "earlier input"),
-    ],
-)
-def test_state_that_is_read_is_refused(step, words):
-    assert_refused(Remembering(step), words)
-
-
-def test_records_that_are_only_written_are_allowed_and_stay_real():
-    model = Remembering(keep_records)
-    capture(model, SHAPE)
-    assert {type(each) for each in (model.calls, model.size, *model.log)} == {int}
-    assert type(model.last) is torch.Tensor
-    assert_captured(model)
-
-
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -351,3 +283,14 @@ def test_a_fault_of_ours_is_no_refusal(monkeypatch):
     with monkeypatch.context() as patched, pytest.raises(AttributeError, match="our own"):
         patched.setattr("margrave.graph.rules.products.matrix_product", broken)
         capture(nn.Linear(3, 2), (3,))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_fault_in_recording_is_not_taken_for_the_models(monkeypatch, size):
+    def broken(self, func, name, given, operands, targets):
+        if len(operands[0]) == size:
+            raise IndexError("our own fault")
+
+    monkeypatch.setattr("margrave.graph.terms.Recorder._check", broken)
+    with pytest.raises(IndexError, match="our own"):
+        capture(nn.ReLU(), (3,))

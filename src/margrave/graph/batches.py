@@ -7,18 +7,28 @@ runs over (outer, B, inner), and no operation may tell positions along B apart o
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from margrave.graph.nodes import has_tag, name_of, named_arguments, place_of, tensors_in
+from margrave.graph.nodes import (
+    FORWARD,
+    ancestors,
+    has_tag,
+    name_of,
+    named_arguments,
+    place_of,
+    tensors_in,
+)
 from margrave.graph.refusals import reason
 from margrave.graph.rules.table import RULES
 from margrave.graph.signals import Refusal
+from margrave.graph.tracing import result_of
 
 # No machine holds a larger batch.
 LARGEST_BATCH = 2**31
@@ -43,6 +53,10 @@ AS_A_NUMBER = (
     "uses the batch size as a number, so the answer for one example differs with its batch; "
     "use it only in shapes"
 )
+FIXED_SIZE = (
+    "needs the batch size as a plain number, as a loop over the examples does, so what it does "
+    "may differ at other sizes; use tensor operations on the whole batch"
+)
 BY_POSITION = (
     "treats examples by their positions in the batch, so the answer for one example differs with "
     "its batch; treat each example alone"
@@ -53,12 +67,12 @@ def expression(size: Any) -> sympy.Expr:
     return size.node.expr if hasattr(size, "node") else sympy.sympify(size)
 
 
-def batch_obstacles(nodes: Iterable[fx.Node], source: fx.Node) -> list[tuple[str, str]]:
-    """Check the ``nodes`` that an output needs, in order. ``source`` is the model's input."""
-    layouts = _Layouts(source)
+def batch_obstacles(program: ExportedProgram) -> list[tuple[str, str]]:
+    """Check the operations that the output of a pure program needs, in order."""
+    layouts = _Layouts(program.graph.find_nodes(op="placeholder")[-1])
     if not layouts.batch.free_symbols:
-        return []  # A program for one batch size says nothing of the others.
-    for node in nodes:
+        return [(FORWARD, FIXED_SIZE)]
+    for node in ancestors(result_of(program)):
         try:
             layouts.visit(node)
         except Refusal as refused:

@@ -37,7 +37,7 @@ def capture(model: nn.Module, input_shape: Sequence[int]) -> Graph:
         with witnessed(model, examples) as witness:
             program = purified(model, witness.program(), examples)
             graph = translate(program, shape, probes.dtype, witness.constants)
-            witness.confirm()
+            witness.confirm(program)
         # This checks the rules, and the faster forms that our own layers take outside a capture.
         outputs = output_tensor(model(probes.clone()))
         check_agreement(graph, probes, outputs, graph(probes.cpu().double()))

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from margrave.core.caching import fresh_weights
 from margrave.core.judging import explaining_failure
 from margrave.graph import refusals, state
-from margrave.graph.batches import untried_size
+from margrave.graph.batches import batch_obstacles, untried_size
 from margrave.graph.nodes import FORWARD, name_of
 from margrave.graph.signals import EXAMPLES, Refusal
 from margrave.graph.symbolic import Trace, symbolic_trace
@@ -34,10 +34,6 @@ MODES: dict[str, Callable[[], Any]] = {
     " in inference mode": torch.inference_mode,
 }
 ADVICE = "make it one function of each example"
-FIXED_SIZE = (
-    "needs the batch size as a plain number, as a loop over the examples does, so what it does "
-    "may differ at other sizes; use tensor operations on the whole batch"
-)
 
 
 @contextmanager
@@ -47,8 +43,8 @@ def witnessed(model: nn.Module, examples: Tensor) -> Iterator["Witness"]:
     with (
         fresh_weights(),
         torch.compiler.set_stance("force_eager"),
-        torch.jit.optimized_execution(False),
-    ):  # type: ignore[attr-defined]
+        torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
+    ):
         _refuse(list(_hidden_in_scripts(model)))
         witness = Witness(model, examples)
         witness.watch("")
@@ -78,14 +74,14 @@ class Witness:
 
     def watch(self, mode: str, stand_ins: dict[str, state.WriteOnly] | None = None) -> None:
         """Run the model on one example, which a symbolic trace leaves out, and on two."""
+        stand_ins = stand_ins or {}
         for size in (EXAMPLES, 1):
             run = self._run(size, mode)
             earlier = next(each for n, _, each in self.runs if n == size)
-            broken = run.error is not None and earlier.error is None
-            if read := [
-                name for name, each in (stand_ins or {}).items() if each.was_read or broken
-            ]:
-                raise refusals.refusal([(name, refusals.KEEPS_STATE) for name in read])
+            read = [name for name, each in stand_ins.items() if each.was_read]
+            if run.error and not earlier.error:
+                read = read or list(stand_ins)
+            _refuse([(name, refusals.KEEPS_STATE) for name in read])
             if run.error and size == EXAMPLES:
                 if mode:
                     raise refusals.refusal([(FORWARD, f"fails{mode}: {first_line(run.error)}")])
@@ -100,13 +96,19 @@ class Witness:
             raise untraceable(self.model, trace.error) from trace.error
         return trace.program
 
-    def confirm(self) -> None:
-        """Refuse the model unless every path through its code gives the program's term."""
+    def confirm(self, pure: ExportedProgram) -> None:
+        """Refuse the model unless every path through its code gives the program's term.
+
+        ``pure`` is that program without its in-place writes.
+        """
         program = self.paths[0].program
         assert program
         _refuse([doubt for _, _, run in self.runs for doubt in run.doubts])
-        if self.paths[0].has_fixed_size:
-            _refuse([(FORWARD, FIXED_SIZE)])
+        _refuse(batch_obstacles(pure))
+        # view() fails on some memory layouts, and a model that catches that takes another path.
+        axis = min(1, self.examples.ndim - 2)
+        turned = self.examples.movedim(axis, -1).contiguous().movedim(-1, axis)
+        _refuse(watch(self.model, turned, self.terms, torch.no_grad()).doubts)
         while size := self._untried_size():
             run, trace = self._run(size, ""), self._trace(size)
             _refuse(run.doubts)
@@ -130,14 +132,7 @@ class Witness:
                 place, name = next(strange, (FORWARD, ""))
                 _refuse([(place, _differs(f"{when}, from {name} on" if name else when))])
             if not run.size_reads <= reads[size]:
-                _refuse(
-                    [
-                        (
-                            FORWARD,
-                            f"reads sizes only{mode}, so it may differ from its trace",
-                        )
-                    ]
-                )
+                _refuse([(FORWARD, f"reads sizes only{mode}, so it may differ from its trace")])
 
     def _batch(self, size: int) -> Tensor:
         return (
@@ -169,14 +164,7 @@ class Witness:
         if size and (
             len(self.paths) == MOST_PATHS or size * self.examples[0].numel() > MOST_ENTRIES
         ):
-            _refuse(
-                [
-                    (
-                        FORWARD,
-                        f"branches on the batch size, and may differ at {size}; {ADVICE}",
-                    )
-                ]
-            )
+            _refuse([(FORWARD, f"branches on the batch size, and may differ at {size}; {ADVICE}")])
         return size
 
     def _replay(self, program: ExportedProgram, size: int) -> tuple[int | None, set[int]]:

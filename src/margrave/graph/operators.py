@@ -167,11 +167,3 @@ class Softmax(Nonlinear):
     def __call__(self, *inputs: Tensor) -> Tensor:
         rows = inputs[0].unflatten(1, (-1, self.width))
         return (rows.log_softmax(2) if self.log else rows.softmax(2)).flatten(1)
-
-
-class LogOfSoftmax(Softmax):
-    """A log-softmax that the model computes in two steps, so that it can underflow to -inf."""
-
-    @property
-    def kind(self) -> str:
-        return "softmax"

@@ -6,7 +6,7 @@ runs as before with it only keeps records.
 """
 
 import functools
-import itertools
+import io
 import random
 import sys
 from collections import deque
@@ -46,7 +46,7 @@ def slots_of(model: nn.Module, terms: Terms | None = None) -> dict[str, Slot]:
     Without ``terms``, a value is summarised by its identity and not by its content.
     """
     slots: dict[str, Slot] = {}
-    waiting: deque[tuple[str, Any, int]] = deque((*each, 0) for each in model.named_modules())
+    waiting = deque((name, module, 0) for name, module in model.named_modules())
     seen = {id(module) for module in model.modules()}
     while waiting:
         path, holder, depth = waiting.popleft()
@@ -89,7 +89,7 @@ class WriteOnly:
     __bool__ = __len__ = __iter__ = __getitem__ = __contains__ = __getattr__ = _read
     __lt__ = __le__ = __gt__ = __ge__ = __int__ = __index__ = __float__ = __str__ = _read
     __mul__ = __rmul__ = __mod__ = __floordiv__ = __truediv__ = __rsub__ = __neg__ = _read
-    __eq__ = __ne__ = __hash__ = _read
+    __eq__ = __ne__ = __hash__ = __next__ = _read
 
 
 @contextmanager
@@ -173,7 +173,7 @@ def _members(holder: Any) -> Iterator[tuple[str, Any, Setter]]:
 
 
 def _globals_of(function: FunctionType) -> list[str]:
-    codes, names = [function.__code__], set()
+    codes, names = [function.__code__], set[str]()
     for code in codes:
         names.update(code.co_names)
         codes += [each for each in code.co_consts if isinstance(each, type(code))]
@@ -188,8 +188,10 @@ def _summary(value: Any, terms: Terms) -> Hashable:
         return tuple(value.shape), terms.value_of(value)
     if issubclass(kind, CONTAINERS):
         return kind, len(value)
-    if issubclass(kind, int | float | complex | str | bytes | np.generic | itertools.count):
+    if issubclass(kind, int | float | complex | str | bytes | np.generic):
         return repr(value)
+    if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
+        return object()  # Its place cannot be read, so it counts as changed.
     if issubclass(kind, np.ndarray):
         return value.shape, hash(value.tobytes())
     if issubclass(kind, np.random.Generator | np.random.RandomState | random.Random):
@@ -200,4 +202,4 @@ def _summary(value: Any, terms: Terms) -> Hashable:
         )
     if kind is torch.Generator:
         return terms.value_of(value.get_state())
-    return kind
+    return id(kind)

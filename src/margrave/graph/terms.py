@@ -31,9 +31,18 @@ FAILS_ON_VALUES = (
 )
 
 
-def storage_of(tensor: Tensor) -> StorageWeakRef | None:
+class Storage(StorageWeakRef):
+    """PyTorch's own class cannot be compared with None, which stands for sparse memory here."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Storage) and self.cdata == other.cdata
+
+    __hash__ = StorageWeakRef.__hash__
+
+
+def storage_of(tensor: Tensor) -> Storage | None:
     """Identify a tensor's memory without keeping it alive."""
-    return StorageWeakRef(tensor.untyped_storage()) if tensor.layout is torch.strided else None
+    return Storage(tensor.untyped_storage()) if tensor.layout is torch.strided else None
 
 
 def window_of(tensor: Tensor) -> tuple[int, tuple[tuple[int, int], ...]]:
@@ -53,8 +62,8 @@ class Terms:
     def __init__(self) -> None:
         self.numbers: dict[Hashable, int] = {}
         # The storages that depend on the input of any run.
-        self.varying: set[StorageWeakRef | None] = set()
-        self._hashes: dict[StorageWeakRef | None, dict[Hashable, str]] = {}
+        self.varying: set[Storage | None] = set()
+        self._hashes: dict[Storage | None, dict[Hashable, str]] = {}
 
     def number(self, *term: Hashable) -> int:
         return self.numbers.setdefault(term, len(self.numbers))
@@ -69,7 +78,7 @@ class Terms:
             known[key] = fingerprint(entries.clone(memory_format=torch.contiguous_format))
         return known[key]
 
-    def written(self, storage: StorageWeakRef | None) -> None:
+    def written(self, storage: Storage | None) -> None:
         self._hashes.pop(storage, None)
 
 
@@ -79,10 +88,13 @@ class Recorder(TorchDispatchMode):
     def __init__(self, terms: Terms, inputs: Tensor, note: Callable[[str], None]) -> None:
         super().__init__()
         self.terms, self.note = terms, note
-        self.contents: dict[StorageWeakRef | None, int] = {}
+        self.contents: dict[Storage | None, int] = {}
         # Each operation on the input: its term, its name, and whether some values make it fail.
         self.steps: list[tuple[int, str, bool]] = []
-        self.writes: list[StorageWeakRef | None] = []
+        self.writes: list[Storage | None] = []
+        # An error of our own, which must not pass for the model's, nor be hidden by it.
+        self.fault: Exception | None = None
+        self._kernel_error: Exception | None = None
         self._hold(inputs, terms.number("input"))
 
     def varies(self, tensor: Tensor) -> bool:
@@ -93,13 +105,25 @@ class Recorder(TorchDispatchMode):
         return self.terms.number(self._content(tensor), _entries(tensor))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
-            return self._record(func, args, kwargs or {})
+        try:
+            with torch._C.DisableTorchFunction():
+                return self._record(func, args, kwargs or {})
+        except Exception as error:
+            if error is not self._kernel_error:
+                self.fault = error
+            raise
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return func(*args, **kwargs)
+        except Exception as error:
+            self._kernel_error = error
+            raise
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func._schema.name.removeprefix("aten::")
         if name.endswith("_like") or name.startswith(("new_", "empty")):
-            made = func(*args, **kwargs)
+            made = self._run(func, args, kwargs)
             return made.zero_() if "empty" in name else made
         given = named_arguments(func, args, kwargs)
         operands = tensors_in(args, kwargs)
@@ -118,7 +142,7 @@ class Recorder(TorchDispatchMode):
         if varies and name in REBINDS:
             self.note(refusals.REBINDS.format(name=name))
         if func.is_view or has_tag(func, torch.Tag.inplace_view):
-            return func(*args, **kwargs)
+            return self._run(func, args, kwargs)
         if varies:
             self._check(func, name, given, operands, targets)
             term = self._term(func, name, given, targets)
@@ -127,7 +151,7 @@ class Recorder(TorchDispatchMode):
             self.steps.append((term, name, indexes or any(w in name for w in FAILS_ON_VALUES)))
         for target in targets:
             self.terms.written(storage_of(target))
-        result = func(*args, **kwargs)
+        result = self._run(func, args, kwargs)
         if varies:
             fresh = [each for each in tensors_in(result) if storage_of(each) not in storages]
             for place, tensor in enumerate(targets + fresh):

@@ -35,10 +35,10 @@ class Caller(nn.Module):
 def as_it_runs(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
     """Replace a call whose result shares memory with its operand, which a trace would not show."""
     name = call_name(func)
-    if name in DROPOUTS.split() and args:
-        given = dict(zip(("p", "training"), args[1:], strict=False)) | kwargs
-        if given.get("training", given.get("train")) is False or given.get("p") == 0:
-            return lambda inputs, *_, **__: inputs
+    if name in DROPOUTS.split():
+        given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
+        if not given.get("training", given.get("train", True)) or given.get("p") == 0:
+            return lambda *_, **__: given.get("input", given.get("self"))
     return torch.ops.aten.alias.default if name in ("data", "detach") and args else func
 
 

@@ -9,11 +9,10 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from margrave.graph import refusals
-from margrave.graph.batches import batch_obstacles
 from margrave.graph.folding import folded
 from margrave.graph.frozen import Graph, pruned
-from margrave.graph.nodes import ancestors, descendants, has_tag, name_of, named_arguments, place_of
-from margrave.graph.operators import Input, LogOfSoftmax, Softmax
+from margrave.graph.nodes import descendants, has_tag, name_of, named_arguments, place_of
+from margrave.graph.operators import Input, Softmax
 from margrave.graph.rules.activations import along
 from margrave.graph.rules.arithmetic import affine
 from margrave.graph.rules.idioms import Idiom, recognise
@@ -71,10 +70,7 @@ class _Translation:
                     del self.values[source]
         if self.obstacles:
             raise refusals.refusal(self.obstacles)
-        graph = self._finish(self.values[output])
-        if obstacles := batch_obstacles(ancestors(output), inputs):
-            raise refusals.refusal(obstacles)
-        return graph
+        return self._finish(self.values[output])
 
     def _refuse_scalar_reads(self, nodes: list[fx.Node]) -> None:
         """A read may steer Python code even when no operation uses its result."""
@@ -200,10 +196,7 @@ class _Translation:
             call = self._call(
                 idiom.softmax, (source, *idiom.softmax.args[1:]), idiom.softmax.kwargs
             )
-            width = source.shape[call["dim"]]
-            return along(
-                call, Softmax(width, False) if "log" in call.name else LogOfSoftmax(width, True)
-            )
+            return along(call, Softmax(source.shape[call["dim"]], "log" not in call.name))
         assert idiom.average
         args, kwargs = self._given(idiom.average.args[1:], idiom.average.kwargs)
         call = self._call(idiom.average, (source, *args), kwargs)

@@ -72,8 +72,8 @@ def watch(model: nn.Module, inputs: Tensor, terms: Terms, mode: AbstractContextM
         outputs = output_tensor(returned)
         watcher.read([outputs])
         run.term = watcher.recorder.term_of(outputs)
-    if watcher.fault:
-        raise watcher.fault
+    if watcher.recorder.fault:
+        raise watcher.recorder.fault
     if run.error is None:
         run.doubts += [(place, refusals.SWALLOWS) for _, place in watcher.failures if place]
     return run
@@ -85,8 +85,6 @@ class _Watcher(TorchFunctionMode):
         self.run, self.aliases = Run(), Aliases()
         self.recorder = Recorder(terms, inputs, self._escape)
         self.failures: list[tuple[Exception, str]] = []
-        # An error of our own, which the model's code must not be able to catch and hide.
-        self.fault: Exception | None = None
         self._names = {id(module): name for name, module in model.named_modules()}
         self._steps = self._writes = 0
 
@@ -95,7 +93,7 @@ class _Watcher(TorchFunctionMode):
             return self._follow(func, args, kwargs or {})
         except Exception as error:
             if not any(error is each for each, _ in self.failures):
-                self.fault = error
+                self.recorder.fault = error
             raise
 
     def _follow(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -109,7 +107,7 @@ class _Watcher(TorchFunctionMode):
         if varies and name == "set data":
             self._escape(refusals.REBINDS.format(name="an assignment to .data"))
         try:
-            result = _run(func, args, kwargs) if operands else func(*args, **kwargs)
+            result = (_run if operands else _make)(func, args, kwargs)
         except Exception as error:
             self.failures.append((error, self._place() if varies else ""))
             raise
@@ -170,6 +168,13 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             # After squeeze() on one example. Some versions of PyTorch use other kernels for it.
             return func(args[0][None], *args[1:], **kwargs)[0]
         return func(*args, **kwargs)
+
+
+def _make(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Make a call without tensors, which may switch autograd. ``_run`` may write to its result."""
+    result = func(*args, **kwargs)
+    is_locked = isinstance(result, Tensor) and result.is_inference()
+    return _run(torch.clone, (result,), {}) if is_locked else result
 
 
 def _read_of(name: str) -> str:

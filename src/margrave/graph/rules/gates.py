@@ -204,7 +204,8 @@ class _Reader:
 
     def _hardswish(self, x: fx.Node, gate: Any, shift: Fraction) -> Match:
         """Match ``x * clamp(a·x + b, 0, 2b)``, which is ``2b²/3a · hardswish(3a/b · x)``."""
-        lows, highs = [], []
+        lows: list[Fraction] = []
+        highs: list[Fraction] = []
         while gate is not x and (name_of(gate) in LIMITS or name_of(gate) in CLAMPS):
             given = _given(gate)
             ends = [given.get(key, given.get(f"{key}_val")) for key in ("min", "max")]

@@ -137,7 +137,8 @@ def convolve(call: Call) -> Signal:
     else:
         sides = tuple((n + 2 * p - r - 1) // s + 1 for n, s, p, r, _ in each_axis)
         size = tuple(given[a] if padding[a] else _period(labels, a - axes) for a in range(axes))
-        labels = labels[(..., *map(slice, size))]
+        for axis, period in enumerate(size, -axes):
+            labels = labels.narrow(axis, 0, period)
         wrap = tuple(n - period for n, period in zip(given, size, strict=True))
         layer = Convolution(weight, size, sides, *geometry, wrap)
     node = call.graph.add(Affine(layer), call.graph.read(labels, second))
