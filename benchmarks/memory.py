@@ -144,7 +144,7 @@ def main():
         results = count * (3 if kind == "images" else options.classes) / 2**20
         for command in options.commands:
             (small, _), (large, _) = few[command], many[command]
-            held = 0 if command == "export" else results
+            held = 0 if command in ("report", "export") else results
             ratio = (large - 10 * held) / (small - held)
             failed |= not ratio <= MOST_GROWTH
             print(

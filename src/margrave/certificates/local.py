@@ -68,7 +68,9 @@ class LocalProver:
         self.warnings = list(certificate.warnings)
         # The most that an example's best bound so far takes from a margin, in such margins.
         self.losses = torch.full_like(certificate.radii, math.inf)
-        entries = sum(node.size for node in prover.graph.nodes)
+        # The ball and the search's parameters are each as large as the input.
+        nodes = prover.graph.nodes
+        entries = sum(node.size for node in nodes) + 3 * nodes[0].size
         self.batch_size = min(ROUND // 2, max(1, ENTRIES_AT_ONCE // entries))
         self.fitting = self.batch_size
 

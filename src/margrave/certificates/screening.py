@@ -1,5 +1,6 @@
 """A short attack, so that no local bound is spent on an example that is not robust."""
 
+import math
 import warnings
 
 import torch
@@ -15,6 +16,9 @@ from margrave.core.judging import judging, logits_of, placement, to_model
 from margrave.core.progress import progress
 from margrave.data.split import Split
 
+# An attack holds some thirty copies of its inputs, so a CPU takes only this many values at once.
+INPUT_VALUES_AT_ONCE = 2**19
+
 
 def quickly_broken(prover: Prover, split: Split, certificate: Certificate) -> Tensor:
     """Mark the open examples on which a short attack succeeds. This only saves work."""
@@ -22,6 +26,8 @@ def quickly_broken(prover: Prover, split: Split, certificate: Certificate) -> Te
     correct = certificate.predictions == certificate.labels
     rows = (correct & ~certificate.certified).nonzero()[:, 0]
     model, size = prover.model, min(prover.batch_size, 256)
+    if placement(model)[0].type == "cpu":
+        size = max(1, min(size, INPUT_VALUES_AT_ONCE // math.prod(split.input_shape)))
     batches = collectives.share(-(-len(rows) // size))
     mine = rows[batches.start * size : batches.stop * size]
     broken = torch.zeros(len(split), dtype=torch.bool)
