@@ -111,8 +111,9 @@ def test_the_callers_mode_changes_nothing(mode):
     assert result.record() == expected.record() and result.certified_accuracy > 0.3
 
 
-def test_per_class_sigmoids_are_warned_of_at_level_one():
-    model = Function(lambda x: torch.cat([x, 0 * x + 40], 1).sigmoid())
+@pytest.mark.parametrize("after", [nn.Identity(), nn.LogSoftmax(1)])
+def test_per_class_sigmoids_are_warned_of_at_level_one(after):
+    model = Function(lambda x: after(torch.cat([x, 0 * x + 40], 1).sigmoid()))
     inputs, threat = torch.zeros(1, 1), mg.Threat("l2", 30, box=None)
     assert model(inputs + 20).argmax() == 0  # Both outputs have rounded to 1.
     exact, executed = (

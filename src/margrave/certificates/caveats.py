@@ -9,7 +9,7 @@ from margrave.core.judging import placement
 from margrave.core.precision import reduced_precision
 from margrave.graph.decision import SIGMOIDS
 from margrave.graph.maps import Fourier
-from margrave.graph.operators import Affine, Curve
+from margrave.graph.operators import Affine, Curve, Softmax
 from margrave.lipschitz.bound import Bound
 
 
@@ -65,7 +65,10 @@ def outside_level_two(prover: Prover, modes: list[str]) -> list[str]:
 
 def saturating_head(prover: Prover) -> list[str]:
     """Warn of the one head whose rounding changes answers far inside a level 1 radius."""
-    last = prover.captured.nodes[-1]
+    nodes = prover.captured.nodes
+    last = nodes[-1]
+    while isinstance(last.op, Softmax):
+        last = nodes[last.inputs[0]]
     is_sigmoid = isinstance(last.op, Curve) and last.op.name in SIGMOIDS
     if prover.level != 1 or last.size == 1 or not is_sigmoid:
         return []
