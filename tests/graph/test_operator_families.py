@@ -166,6 +166,14 @@ def test_einsum(equation, shapes):
     captured_exactly(Function(lambda x, *w: torch.einsum(equation, x, *w), *weights), (3, 4))
 
 
+def test_a_sparse_weight_is_refused_until_it_is_made_dense():
+    neighbours = 2 * torch.eye(4).roll(1, 0).to_sparse()
+    with pytest.raises(UnboundedError, match="cannot trace"):
+        capture(Function(lambda x: (neighbours @ x.T).T), (4,))
+    dense = Function(lambda x: x @ neighbours.to_dense())
+    assert lipschitz_bound(dense, (4,)).value == pytest.approx(2)
+
+
 @pytest.mark.parametrize(
     ("forward", "expected"),
     [

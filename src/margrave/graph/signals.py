@@ -54,7 +54,6 @@ def constant(values: Tensor | float, *, minus_infinity: bool = False) -> Tensor:
     """Copy a weight to the CPU, unless it is not a finite real number or an allowed -inf."""
     if not isinstance(values, Tensor):
         values = torch.tensor(values, dtype=None if isinstance(values, complex) else torch.float64)
-    values = values.to_dense()
     if values.is_complex():
         raise Refusal("computes with complex numbers; keep real and imaginary parts apart")
     if not (values < math.inf if minus_infinity else values.isfinite()).all():
