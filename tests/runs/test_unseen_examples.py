@@ -71,6 +71,13 @@ def test_other_data_are_judged_whole_less_what_trained_the_model(run):
     assert "5 of the 5 examples trained" in said(judged(name, write_rows("known.csv", known)))
 
 
+def test_the_weights_of_another_run_do_not_inherit_the_record(run):
+    other = trained("rows.csv", "other", data__seed=2)
+    shutil.copy(Path(other, "model.safetensors"), run[0])
+    assert "weights were changed afterwards" in said(judged(run[0]))
+    assert said(judged(other)) == ""
+
+
 def test_a_converted_copy_of_the_data_is_suspected(run):
     converted = write_rows("converted.csv", [(a + 0.001, b, label) for a, b, label in ROWS])
     assert "hold 100 examples, as the model's own did" in said(judged(run[0], converted))

@@ -22,8 +22,8 @@ VERSION = 1
 ATTRIBUTE = "_margrave_seen"
 
 INCOMPLETE = (
-    "Some of this model's training was not recorded by content, so examples that trained it may "
-    "be among those judged. Train it again to be sure."
+    "Some of this model's training was not recorded, or its weights were changed afterwards, so "
+    "examples that trained it may be among those judged. Train it again to be sure."
 )
 
 

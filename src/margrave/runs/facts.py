@@ -1,7 +1,8 @@
 """The content of run.json: what a run remembers of its model, its data and its threat.
 
-Version 2 added "scale_source" and "identity". Runs without "identity" did not record their
-examples; they keep the splits that version 1 drew, which go by position alone.
+Version 2 added "scale_source", "identity" and "weights", a hash of the file that training wrote.
+Runs without "identity" did not record their examples; they keep the splits that version 1 drew,
+which go by position alone.
 """
 
 from pathlib import Path

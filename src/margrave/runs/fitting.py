@@ -29,8 +29,10 @@ def fit_in(
         position = trainer.position
         place.write_history(position.history)
         chosen = position.best_epoch or len(position.history)
-        place.write_facts(place.facts() | {"selected_by": trainer.select, "selected_epoch": chosen})
+        facts = place.facts() | {"selected_by": trainer.select, "selected_epoch": chosen}
+        place.write_facts(facts)
         write_tensors(place.weights, trainer.model.state_dict(), {"version": str(VERSION)})
+        place.write_facts(facts | {"weights": place.weights_digest()})
         place.checkpoints.remove()
         folder.take_replacement()
 

@@ -1,16 +1,18 @@
 """A run folder: its files, its lock, and the rule that nothing in it is overwritten unasked."""
 
+import hashlib
 import platform
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from json import loads
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 import torch
+from xxhash import xxh3_128
 
 from margrave import __version__
 from margrave.core import collectives, locks
@@ -66,9 +68,19 @@ class RunFolder:
         return (self.path / "examples.safetensors").exists()
 
     def seen(self) -> Seen:
-        """Return the keys of the run's examples: none, and marked so, if it has no record."""
-        path = self.path / "examples.safetensors"
-        return Seen.read(path) if self.has_record() else Seen(complete=False)
+        """Return the keys of the run's examples, marked as incomplete if it has no record.
+
+        Nor is the record complete for weights that were put in the place of the trained ones.
+        """
+        if not self.has_record():
+            return Seen(complete=False)
+        seen, trained = Seen.read(self.path / "examples.safetensors"), self.facts().get("weights")
+        is_replaced = trained and self.weights.is_file() and trained != self.weights_digest()
+        return replace(seen, complete=False) if is_replaced else seen
+
+    def weights_digest(self) -> str:
+        with self.weights.open("rb") as file:
+            return hashlib.file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
 
     def write_seen(self, seen: Seen) -> None:
         seen.write(self.path / "examples.safetensors")
