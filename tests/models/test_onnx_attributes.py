@@ -8,7 +8,7 @@ import torch
 from onnx_files import IMAGE, chain, in_runtime, node, onnx, weights, write
 
 import margrave as mg
-from margrave.core.errors import InputError
+from margrave.core.errors import InputError, MargraveWarning
 from margrave.models.foreign.loading import load_foreign
 from margrave.models.foreign.onnx.table import OPERATORS
 
@@ -181,6 +181,35 @@ def test_a_fixed_batch_is_not_lifted_behind_a_softmax_if_examples_would_mix(tmp_
     inputs[0] -= 31
     expected = torch.cat([in_runtime(path, each) for each in inputs.split(1)])
     assert torch.allclose(load_foreign(path).model(inputs), expected)
+
+
+@pytest.mark.parametrize("statistic", ["ReduceMean", "ReduceMax", "ReduceMin"])
+def test_a_statistic_of_one_whole_image_is_not_taken_across_a_batch(tmp_path, statistic):
+    nodes = [
+        node(statistic, ["x"], ["level"]),
+        node("Sub", ["x", "level"], ["centred"]),
+        node("Flatten", ["centred"], ["flat"]),
+        node("MatMul", ["flat", "weight"], ["logits"]),
+    ]
+    shape, stored = (3, 224, 224), {"weight": weights(3 * 224 * 224, 2)}
+    path = write(tmp_path / "m.onnx", nodes, stored, shape=shape, batch=1)
+    inputs = torch.rand(2, *shape) / 2
+    inputs[1] += 0.5
+    expected = torch.cat([in_runtime(path, each) for each in inputs.split(1)])
+    assert torch.allclose(load_foreign(path).model(inputs), expected, atol=0.05)
+
+
+def test_a_number_where_onnxruntime_has_none_is_a_mismatch(tmp_path, monkeypatch):
+    path = chain(tmp_path / "m.onnx", [("Sub", number(2), {}), ("Sqrt", [], {})])
+    with pytest.warns(MargraveWarning, match="no finite score"):
+        load_foreign(path)
+
+    def root_of_the_size(x: torch.Tensor):
+        return x.abs().sqrt()
+
+    monkeypatch.setitem(OPERATORS, "Sqrt", root_of_the_size)
+    with pytest.raises(InputError, match=r"different values.*Sqrt"):
+        load_foreign(path)
 
 
 def test_bytes_are_pixels_from_0_to_1(tmp_path, capsys):

@@ -150,15 +150,15 @@ def _is_like(
         theirs = processor(image, return_tensors="pt").get("pixel_values")
         if theirs is None or theirs.shape[:2] != (1, channels) or theirs.ndim != 4:
             raise InputError(f"{checkpoint} does not take its images as an array of pixels.")
-        ours = torch.tensor(np.atleast_3d(framing(image))).permute(2, 0, 1)[None] / 255
+        ours = torch.tensor(np.atleast_3d(np.asarray(framing(image)))).permute(2, 0, 1)[None] / 255
         theirs = theirs.flip(1) if settings.get("do_flip_channel_order") else theirs
         theirs = theirs * layer.std.view(-1, 1, 1) + layer.mean.view(-1, 1, 1)
         return 255 * (ours - theirs if ours.shape == theirs.shape else _middle(ours, theirs)).abs()
 
     height, width = framing.size
     for colour in ((200, 90, 10), (30, 140, 250)):
-        gaps = difference(np.full((height, width, 3), colour, np.uint8))
-        if gaps[..., gaps.shape[2] // 2, gaps.shape[3] // 2].max() > 0.5:
+        gap = difference(np.full((height, width, 3), colour, np.uint8))
+        if gap[..., gap.shape[2] // 2, gap.shape[3] // 2].max() > 0.5:
             raise InputError(
                 f"The image processor of {checkpoint} changes colours in a way that margrave "
                 "cannot follow. Give the model as package.module:factory, with that step inside."

@@ -7,6 +7,7 @@ then checks the wiring, on the scores before any final softmax or sigmoid.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,9 @@ def agree(ours: Tensor, theirs: Tensor, nudged: Callable[[], Tensor] | None = No
         return False
     if not ours.is_floating_point() or not ours.numel():
         return torch.equal(ours, theirs)
-    usable = ours.isfinite() & theirs.isfinite()
+    usable = ours.isfinite()
+    if not theirs[usable].isfinite().all():  # A proof would be about numbers that never come out.
+        return False
 
     def size(values: Tensor) -> float:
         return float(values.where(usable, 0).nan_to_num(0, 0, 0).abs().max())
@@ -155,13 +158,11 @@ class NodeCheck:
             named = zip(step.node.outputs, step(operands, CPU), strict=False)
             return [_tensor(result) for name, result in named if name]
 
-        def nudged(at: int) -> Callable[[], Tensor]:
-            return lambda: run([nudge(v) if a else v for a, v in zip(free, values, strict=True)])[
-                at
-            ]
+        def nudged(at: int) -> Tensor:
+            return run([nudge(v) if a else v for a, v in zip(free, values, strict=True)])[at]
 
         for at, (ours, other) in enumerate(zip(run(values), theirs, strict=True)):
-            if not agree(ours, _tensor(other), nudged(at)):
+            if not agree(ours, _tensor(other), partial(nudged, at)):
                 raise InputError(
                     f"margrave and onnxruntime compute different values at its node "
                     f"{step.node.name} ({step.node.operator}), so they could give different logits."

@@ -1,7 +1,7 @@
 """ONNX operators that read or write at positions which a tensor gives."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -24,11 +24,11 @@ def _grid(shape: torch.Size, axis: int, device: torch.device) -> Tensor:
 
 @operator("Gather")
 def gather(x: Tensor, indices: Operand, axis: int = 0) -> Tensor:
-    before = [slice(None)] * (axis % x.ndim)
+    before: list[Any] = [slice(None)] * (axis % x.ndim)
     if isinstance(indices, Tensor) and indices.ndim == 0:
         # As an index, a tensor without axes would be read by the host.
         return x[(*before, indices[None])].squeeze(axis)
-    return x[(*before, indices)]  # type: ignore[index]
+    return x[(*before, indices)]
 
 
 @operator("GatherElements")

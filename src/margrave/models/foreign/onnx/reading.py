@@ -185,6 +185,12 @@ class File:
             nudged = partial(self._unsquashed, network, nudge(probe))
             if not agree(ours, torch.tensor(theirs), nudged):
                 raise InputError("margrave and onnxruntime compute different logits from it.")
+            if not ours.isfinite().any():
+                message = (
+                    f"{self.path} gives no finite score for inputs from 0 to 1, so the wiring of "
+                    "its nodes is unchecked."
+                )
+                warnings.warn(message, MargraveWarning, stacklevel=2)
         for what, why in unchecked.items():
             message = f"onnxruntime cannot run all of {self.path}, so {what} is unchecked: {why}"
             warnings.warn(message, MargraveWarning, stacklevel=2)
@@ -205,9 +211,21 @@ class File:
             gap, spread = (ours - theirs).abs().max(), (theirs - theirs[0]).abs().max()
             rounding = 64 * torch.finfo(theirs.dtype).eps * theirs.abs().max()
             works = gap <= 1e-2 * spread + rounding and agree(rows, in_pieces(inputs))
+            works = works and self._keeps_examples_apart(freed, inputs)
         except (InputError, RuntimeError, IndexError):
             works = False
         return freed if works else in_pieces
+
+    def _keeps_examples_apart(self, network: Network, inputs: Tensor) -> bool:
+        """Tell whether one example's scores stay exactly as they are when all the others change.
+
+        Large images of noise have nearly one mean, maximum and variance. So a statistic that is
+        taken across the batch shows only beside inputs of another kind.
+        """
+        at, others = len(inputs) // 2, 8 * inputs - 3 * inputs.max()
+        others[at] = inputs[at]
+        a, b = (self._unsquashed(network, x).reshape(len(x), -1)[at] for x in (inputs, others))
+        return torch.allclose(a, b, 0, 0, equal_nan=True)
 
 
 def _load(path: Path) -> Any:

@@ -115,7 +115,8 @@ EAGER_TWINS: dict[str, Callable[..., Any]] = {
     "Unsqueeze": lambda x, axes: np.expand_dims(x, _axes(axes)),
 }
 # These may build masks and other large tensors, so they run there only to work out a size.
-TWINS = EAGER_TWINS | {
+TWINS: dict[str, Callable[..., Any]] = {
+    **EAGER_TWINS,
     "Abs": np.abs,
     "And": np.logical_and,
     "Ceil": np.ceil,
@@ -132,7 +133,7 @@ TWINS = EAGER_TWINS | {
     "Not": np.logical_not,
     "Or": np.logical_or,
     "Pow": lambda base, exponent: np.asarray(base**exponent).astype(base.dtype),
-    "Range": lambda start, limit, delta: np.arange(start, limit, delta, start.dtype),
+    "Range": lambda start, limit, delta: np.arange(start, limit, delta, dtype=start.dtype),
     "Reciprocal": np.reciprocal,
     "Round": np.round,
     "Sqrt": np.sqrt,

@@ -109,7 +109,8 @@ class Step(nn.Module):
                 expect(key, value, *get_args(parameter.annotation))
             elif _allows(parameter, Tensor):
                 self.weight_attributes.append(key)
-                self._keep(key, as_weight(tensor_of(np.float32(self.attributes.pop(key)))))
+                values = np.asarray(self.attributes.pop(key), np.float32)
+                self._keep(key, as_weight(tensor_of(values)))
         self.defaults = {
             at: parameter.default
             for at, parameter in enumerate(input_parameters(self.node))
