@@ -134,6 +134,22 @@ def test_merged_spellings_are_named_and_can_be_kept_apart(table):
     assert exact.splits["train"].labels[:4].tolist() == [0, 1, 0, 2]
 
 
+def test_numbers_that_become_one_label_are_named(table):
+    with pytest.warns(MargraveWarning, match="'1.000', '1' are both read as class 1"):
+        assert table(labelled("1.000", "1", "2", "2")).classes == ("1", "2")
+
+
+def test_a_column_that_float32_blurs_is_named(table):
+    rows = "".join(f"{1_700_000_000 + at}.5,{at}.1,0.1,{'xy'[at % 2]}\n" for at in range(8))
+    with pytest.warns(MargraveWarning, match="values of 'time' differ only in digits"):
+        assert len(table(f"time,size,fixed,label\n{rows}").warnings) == 1
+
+
+def test_a_first_row_of_gaps_is_no_row_of_units(table):
+    with pytest.raises(InputError, match="row 2, column 'a': the value is missing"):
+        table("a,b,label\n?,?,x\n1,2,y\n3,4,x\n5,6,y\n")
+
+
 def test_lines_are_read_up_to_the_stated_limit(table, monkeypatch):
     names = ",".join(f"gene{at}" for at in range(15_000))
     text = f"{names},label\n" + "".join(f"{f'{at}.12345678,' * 15_000}{at}\n" for at in (0, 1))

@@ -249,7 +249,8 @@ def open_table(path: Path, how: Reading, known_names: Sequence[str] = ()) -> Tab
 def _refuse_second_header(path: Path, row: Row, below: Row) -> None:
     index, cells = row
     above_numbers = [cell for cell, under in zip(cells, below[1], strict=False) if is_value(under)]
-    if len(above_numbers) > 1 and not any(map(is_value, cells)) and not all(map(is_missing, cells)):
+    has_words = not all(map(is_missing, above_numbers))
+    if len(above_numbers) > 1 and has_words and not any(map(is_value, cells)):
         raise InputError(
             f"{path}, row {index} holds no numbers. If it gives units or more names, remove it."
         )

@@ -16,7 +16,7 @@ from margrave.data.columns import Table, open_table
 from margrave.data.found import Found, split_named, visible
 from margrave.data.headers import LABEL_NAMES
 from margrave.data.labels import WHOLE_NUMBER, key_of
-from margrave.data.numbers import MARKS, is_missing, is_number, number, text_of
+from margrave.data.numbers import MARKS, Cell, is_missing, is_number, number, text_of
 from margrave.data.options import Reading, listed, warn
 from margrave.data.sheets import is_table
 from margrave.data.spellings import classes_and_labels
@@ -28,6 +28,8 @@ IDENTIFIER = re.compile(
     r"([\W_]?code)?[\W_]?(id|no|number)|(zip|post(al)?)[\W_]?code)|.*[a-z](Id|ID)"
 )
 ROWS_TO_JUDGE_A_COLUMN = 20
+# As a share of a column's range.
+HARMLESS_ROUNDING = 1e-3
 # Marks of a missing value that are also names: North America, a null result.
 ALSO_CLASSES = {"NA", "Na", "na", "N/A", "n/a", "Null", "null", "NULL", "Nan"}
 
@@ -61,13 +63,30 @@ def read_tables(paths: Mapping[str, Path], how: Reading) -> Found:
     for name, table in tables.items():
         if theirs := [each for each in table.names.values() if key_of(each) not in ours]:
             note(f"Only {paths[name]} has the columns {listed(theirs)}, so they are not used.")
-        chunks = table.values(_positions(table, features))
-        values = torch.from_numpy(np.concatenate([chunk.astype(np.float32) for chunk in chunks]))
+        values = _in_float32(table, features)
         named = tuple(features) if first.has_header else None
         splits[name] = Split(values, labels[name], features=named)
     _warn_of_counters(splits[first_name].stored, features, first.sheet.path, how.keep)
     how.log.guesses["pixels"] = False
     return Found(splits, classes=classes, box=None)
+
+
+def _in_float32(table: Table, features: Sequence[str]) -> Tensor:
+    """Return the values, and name the columns whose differences float32 blurs, as timestamps'."""
+    chunks, lows, highs, errors = [], [], [], []
+    for exact in table.values(_positions(table, features)):
+        chunks.append(exact.astype(np.float32))
+        lows.append(exact.min(0))
+        highs.append(exact.max(0))
+        errors.append(np.abs(exact - chunks[-1]).max(0))
+    spans = np.max(highs, 0) - np.min(lows, 0)
+    blurred = (spans > 0) & (np.max(errors, 0) > HARMLESS_ROUNDING * spans)
+    if names := [features[at] for at in blurred.nonzero()[0]]:
+        table.how.warn(
+            f"In {table.sheet.path}, the values of {listed(names)} differ only in digits that "
+            "float32 rounds, and figures are about the rounded values. Subtract an offset."
+        )
+    return torch.from_numpy(np.concatenate(chunks))
 
 
 def read_new_rows(
@@ -174,6 +193,8 @@ def _empty_columns(table: Table, names: Mapping[int, str]) -> list[int]:
 def _labels(table: Table, position: int) -> list[str]:
     advice = "If another column holds the classes, name it with data.label."
     labels, doubtful = [], []
+    spellings: dict[str, Cell] = {}
+    merged: dict[str, list[str]] = {}
     for index, cells in table.rows():
         cell = cells[position]
         if cell in ALSO_CLASSES:
@@ -187,8 +208,13 @@ def _labels(table: Table, position: int) -> list[str]:
         elif value.is_integer():
             # A float would make one class of two long numbers.
             labels.append(str(int(cell if WHOLE_NUMBER.fullmatch(str(cell)) else value)))
+            if cell != (first := spellings.setdefault(labels[-1], cell)):
+                merged.setdefault(labels[-1], [text_of(first), text_of(cell)])
         else:
             raise table.refusal(index, position, f"the label {cell} is not a class. {advice}")
+    if merged:
+        label, written = next(iter(merged.items()))
+        warn(f"In {table.sheet.path}, the labels {listed(written)} are both read as class {label}.")
     if doubtful:
         index, cell = doubtful[0]
         if all(label in ALSO_CLASSES or is_number(label) for label in set(labels)):
