@@ -21,12 +21,16 @@ class Around(nn.Module):
         return (self.function(self.layer, x) if self.layer else self.function(x)).flatten(1)
 
 
-def overwritten(x):
+def masked(x):
     mask = torch.zeros(x.shape[1:])
     mask[1:3, 2:] = 1
-    y = x * 2
+    return x * 2 + mask
+
+
+def overwritten(x):
+    y = masked(x)
     y[:, :2] = x[:, 2:]
-    return y + mask
+    return y
 
 
 def halved(x):
@@ -67,12 +71,8 @@ def dense(activation):
 
 def volumetric():
     layers = [nn.Conv3d(1, 2, 2), nn.MaxPool3d(2, 1), nn.ConvTranspose3d(2, 1, 2), nn.AvgPool3d(2)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(1, 2)), (
-        1,
-        4,
-        4,
-        5,
-    )
+    layers += [nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(1, 2)]
+    return nn.Sequential(*layers), (1, 4, 4, 5)
 
 
 CERTIFIED = {
@@ -82,7 +82,7 @@ CERTIFIED = {
     "Hardswish": (13, lambda: dense(nn.Hardswish())),
     "SiLU": (13, lambda: dense(nn.SiLU())),
     "three dimensions": (17, volumetric),
-    "ScatterND": (17, lambda: (Around(overwritten), (4, 5))),
+    "ScatterND": (17, lambda: (Around(masked), (4, 5))),
     "Resize": (17, lambda: (Around(halved), (4, 5))),
 }
 
@@ -94,3 +94,9 @@ def test_the_bound_is_the_modules(tmp_path, name):
     path = from_torch(model, torch.rand(2, *shape), tmp_path / "m.onnx", opset)
     bounds = [mg.lipschitz_bound(each, shape).value for each in (load_foreign(path).model, model)]
     assert bounds[0] == pytest.approx(bounds[1], rel=1e-3)
+
+
+def test_a_scatter_that_numbers_the_examples_is_refused_a_bound(tmp_path):
+    path = from_torch(Around(overwritten), torch.rand(2, 4, 5), tmp_path / "m.onnx", 17)
+    with pytest.raises(mg.UnboundedError, match="batch"):
+        mg.lipschitz_bound(load_foreign(path).model, (4, 5))
