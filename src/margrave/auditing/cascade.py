@@ -117,7 +117,7 @@ class _Cascade:
             correct=campaign.correct,
             certified=certified & ~state.broken,
             broken=state.broken,
-            adversarial=state.points.only(state.broken).whole_if_small(),
+            adversarial=state.points.only(state.broken).whole_if_small(),  # type: ignore[arg-type]
             certificate=certificate,
             checks=checks,
             attacks=_tallies(campaign),

@@ -92,7 +92,7 @@ class BuiltOnUse:
 
     def __get__(self, owner: object, kind: type | None = None) -> Tensor:
         if owner is None:
-            raise AttributeError(self.name)  # It tells a dataclass that there is no default.
+            raise AttributeError(self.name)  # It tells a subclass that there is no default.
         fields = vars(owner)
         if isinstance(fields[self.name], Points):
             with torch.inference_mode(False):

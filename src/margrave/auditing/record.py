@@ -48,7 +48,7 @@ class Audit:
     correct: Tensor
     certified: Tensor
     broken: Tensor
-    adversarial: BuiltOnUse = BuiltOnUse("adversarial")  # noqa: RUF009
+    adversarial: BuiltOnUse
     certificate: Certificate | None
     checks: list[Check]
     attacks: list[Tally]
@@ -159,3 +159,7 @@ def _rounded(name: str, accuracy: float) -> float:
 
 def _share(marks: Tensor) -> float:
     return int(marks.sum()) / len(marks)
+
+
+# Inside the class, this would pass for the field's default.
+setattr(Audit, "adversarial", BuiltOnUse("adversarial"))  # noqa: B010

@@ -100,7 +100,7 @@ class LocalProver:
         rank, ranks = collectives.rank(), collectives.world_size()
         with torch.no_grad(), progress(f"Local bounds ({stage.method})", len(rows)) as advance:
             for number, examples in enumerate(rounds):
-                results = []
+                results: list[tuple[Tensor, Tensor, Tensor]] = []
                 for batch in examples.split(self.batch_size)[rank::ranks]:
                     results += self._attempts(stage, batch)
                     advance(len(batch) * ranks)

@@ -64,7 +64,8 @@ class Prover:
                 with Ranges(probes) as ranges:
                     outputs_of(model, probes)
                 self.executed = Arithmetic.of(ranges.types)
-        self._use(decision(self.captured, self.head.boundary, self.executed and self.executed.unit))
+        unit = self.executed.unit if self.executed else None
+        self._use(decision(self.captured, self.head.boundary, unit))
 
     def _use(self, scores: Decision) -> None:
         graph, self.slack = scores.graph, scores.slack
