@@ -28,7 +28,7 @@ def gather(x: Tensor, indices: Operand, axis: int = 0) -> Tensor:
     if isinstance(indices, Tensor) and indices.ndim == 0:
         # As an index, a tensor without axes would be read by the host.
         return x[(*before, indices[None])].squeeze(axis)
-    return x[(*before, indices)]
+    return x[(*before, indices)]  # type: ignore[index]
 
 
 @operator("GatherElements")
