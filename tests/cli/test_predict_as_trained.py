@@ -162,3 +162,10 @@ def test_it_speaks_before_it_imports_torch(tmp_path):
     )
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert finished.stderr.startswith("Opening net")
+
+
+def test_a_large_model_shows_its_classes_before_it_is_bounded(margrave, tmp_path, monkeypatch):
+    monkeypatch.setattr("margrave.runs.predictions.MANY_WEIGHTS", 1)
+    np.save(tmp_path / "new.npy", np.float32([[1.9], [2.5]]))
+    said = margrave("predict", "line_nets:probability", "new.npy").error
+    assert "new.npy[0]: 0\nnew.npy[1]: 1\nBounding" in said

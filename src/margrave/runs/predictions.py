@@ -17,6 +17,7 @@ from margrave.core.errors import InputError, UnboundedError
 from margrave.core.judging import count_classes, judging, logits_of, to_model
 from margrave.core.progress import note, progress
 from margrave.core.registry import checked_options
+from margrave.core.text import printable
 from margrave.core.threat import Effort, ScaleSource, Threat, box_name, unit_name
 from margrave.data.loading import load_data
 from margrave.data.options import Reading, reading_options
@@ -26,6 +27,9 @@ from margrave.runs.subject import Subject
 
 VALUES_PER_BATCH = 2**21
 LARGEST_BATCH = 256
+# A model this large is slow to bound, so the classes of a few inputs are shown beforehand.
+MANY_WEIGHTS = 5_000_000
+FEW_INPUTS = 20
 # These name columns of the training data, which new rows need not have.
 COLUMN_OPTIONS = ("label", "drop", "keep")
 FILE_OPTIONS = ("decimal", "separator", "header", "sheet", "layout", "divide_by")
@@ -95,10 +99,12 @@ def predictions(
     radii: list[Any] = [None] * len(split)
     proved = [False] * len(split)
     shape = "×".join(map(str, split.input_shape))
-    note(
-        f"Read {len(split):,} input{'s' * (len(split) > 1)} of {shape} values. Bounding the model "
-        "to prove radii, which can take minutes for a large one."
-    )
+    note(f"Read {len(split):,} input{'s' * (len(split) > 1)} of {shape} values.")
+    if sum(weight.numel() for weight in model.parameters()) > MANY_WEIGHTS:
+        if len(split) <= FEW_INPUTS:
+            for name, label in zip(new.names, _classify(model, new), strict=True):
+                note(printable(f"{name}: {classes[label] if classes else label}"))
+        note("Bounding the model to prove radii, which can take minutes for one so large.")
     try:
         certificate = predict(model, split, threat, effort=effort)
         labels, warnings = certificate.predictions.tolist(), list(certificate.warnings)
