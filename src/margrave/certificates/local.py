@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -142,8 +143,13 @@ class LocalProver:
         area, logits = self.surveyor.survey(prover.points(inputs), ball, stage.operations)
         gaps = logits.gather(1, labels[:, None]) - logits
         needed = 4 * UNIT * gaps.abs() - gaps + prover.allowance_at(inputs)[:, None]
-        device = placement(prover.model)[0]
-        bounds = margin_changes(area, labels, wanted, needed, stage.method, stage.steps, device)
+        search = partial(margin_changes, area, labels, wanted, needed, stage.method, stage.steps)
+        try:
+            bounds = search(placement(prover.model)[0])
+        except torch.OutOfMemoryError:
+            if len(batch) > 1:
+                raise
+            bounds = search(torch.device("cpu"))  # One example cannot be halved.
         still_open = wanted & ~(bounds > needed)
         losses = (-bounds / gaps).nan_to_num(math.inf).clamp(min=1)
         return batch, still_open, torch.where(still_open, losses, 0).amax(1)

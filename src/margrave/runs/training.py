@@ -200,11 +200,17 @@ def _on_device(
     model: nn.Module, optimizer: Optimizer | None, device: torch.device
 ) -> Iterator[None]:
     def move(where: torch.device) -> None:
-        if placement(model)[0] != where:
-            model.to(where)
-            if optimizer is not None:
-                # Loading puts each parameter's state where that parameter is.
-                optimizer.load_state_dict(optimizer.state_dict())
+        if placement(model)[0] == where:
+            return
+        before = dict(model.named_parameters(remove_duplicate=False))
+        model.to(where)
+        if optimizer is not None:
+            # On some kinds of device, moving a model gives it new parameter objects.
+            moved = {old: model.get_parameter(name) for name, old in before.items()}
+            state = optimizer.state_dict()
+            for group in optimizer.param_groups:
+                group["params"] = [moved.get(each, each) for each in group["params"]]
+            optimizer.load_state_dict(state)  # This puts each state where its parameter is.
 
     home = placement(model)[0]
     try:
