@@ -9,8 +9,8 @@ import torch
 
 import margrave as mg
 from margrave.certificates.radii import Prover
-from margrave.core.judging import judging
-from margrave.lipschitz.analysis import Granularity, Method
+from margrave.core.evaluation import judging
+from margrave.proofs.lipschitz.analysis import Granularity, Method
 
 
 def main():

@@ -21,7 +21,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from functools import wraps
 from pathlib import Path
 
-import margrave.cli.judging  # noqa: F401 (loads every module that holds one of the functions)
+import margrave.cli.request  # noqa: F401 (loads every module that holds one of the functions)
 from margrave.cli.certify import certify
 from margrave.core.identity import model_identity
 from margrave.data.identity import example_keys, examples_identity

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from margrave.core import fourier
 from margrave.core.capturing import is_captured
+from margrave.graph import fourier
 
 WEIGHTS = ("normal", "positive", "tiny", "huge", "mixed")
 

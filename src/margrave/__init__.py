@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from margrave.auditing.record import Audit
     from margrave.certificates.prove import certify
     from margrave.certificates.record import Certificate
-    from margrave.core.threat import Threat
     from margrave.data.loading import load_data
     from margrave.exporting.files import export
-    from margrave.lipschitz.bound import lipschitz_bound
+    from margrave.proofs.lipschitz.bound import lipschitz_bound
     from margrave.runs.loading import load
     from margrave.runs.report import report
     from margrave.runs.training import train
+    from margrave.threats.threat import Threat
 
 __version__ = "0.1.0"
 
@@ -47,11 +47,11 @@ __all__ = [
 _HOMES = {
     "Audit": "auditing.record",
     "Certificate": "certificates.record",
-    "Threat": "core.threat",
+    "Threat": "threats.threat",
     "audit": "auditing.cascade",
     "certify": "certificates.prove",
     "export": "exporting.files",
-    "lipschitz_bound": "lipschitz.bound",
+    "lipschitz_bound": "proofs.lipschitz.bound",
     "load": "runs.loading",
     "load_data": "data.loading",
     "report": "runs.report",

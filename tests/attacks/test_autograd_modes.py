@@ -10,7 +10,7 @@ from margrave.attacks import APGD, PGD
 from margrave.attacks.losses import margin
 from margrave.attacks.oracle import Oracle
 from margrave.core.errors import InputError, MargraveWarning
-from margrave.core.threat import Threat
+from margrave.threats.threat import Threat
 
 THREAT = Threat("linf", 0.2)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from margrave.attacks.region import Region
-from margrave.core.threat import Threat
+from margrave.threats.threat import Threat
 
 TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 

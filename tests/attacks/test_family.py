@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from margrave.attacks.base import ATTACKS
-from margrave.core.threat import Threat
+from margrave.threats.threat import Threat
 
 NORMS = ["linf", "l2"]
 every_attack = pytest.mark.parametrize("name", ATTACKS.names())

@@ -10,7 +10,7 @@ from margrave.attacks.region import Region, unit_length
 from margrave.attacks.scheduled import Shrinking
 from margrave.attacks.square import bumps
 from margrave.core.errors import InputError
-from margrave.core.threat import Threat
+from margrave.threats.threat import Threat
 
 
 def trial(logits, label):

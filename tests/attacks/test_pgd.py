@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from margrave.attacks import FGSM, PGD, Guided
 from margrave.attacks.base import ATTACKS
 from margrave.core.errors import InputError, MargraveWarning
-from margrave.core.threat import Threat
+from margrave.threats.threat import Threat
 
 
 def run(attack, model, inputs, labels, threat):

@@ -9,7 +9,7 @@ from torch import nn
 
 import margrave as mg
 from margrave.auditing.batching import fitting_batch_size
-from margrave.auditing.campaign import Campaign
+from margrave.auditing.runner import AttackRunner
 from margrave.core.errors import InputError
 
 THREAT = mg.Threat("l2", 0.45)
@@ -17,7 +17,7 @@ THREAT = mg.Threat("l2", 0.45)
 
 def interrupt(monkeypatch, waves, *arguments, **options):
     """Return the audit and its count of waves, or None if it needs more than ``waves``."""
-    attack, begun = Campaign._attack, []
+    attack, begun = AttackRunner._attack, []
 
     def counted(*wave):
         if len(begun) == waves:
@@ -26,7 +26,7 @@ def interrupt(monkeypatch, waves, *arguments, **options):
         return attack(*wave)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Campaign, "_attack", counted)
+        patch.setattr(AttackRunner, "_attack", counted)
         try:
             return mg.audit(*arguments, **options), len(begun)
         except KeyboardInterrupt:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import margrave as mg
-from margrave.auditing.campaign import Campaign
+from margrave.auditing.runner import AttackRunner
 from margrave.core.errors import InputError
 from margrave.core.interrupts import Interrupted
 
@@ -78,7 +78,11 @@ def test_a_certificate_that_names_no_model_is_made_again(network, examples, cert
 def test_sigterm_saves_progress_that_only_the_same_audit_resumes(
     network, examples, certificate, brief, tmp_path, monkeypatch, during
 ):
-    file, usual, handler = tmp_path / "progress", getattr(Campaign, during), signal.getsignal(15)
+    file, usual, handler = (
+        tmp_path / "progress",
+        getattr(AttackRunner, during),
+        signal.getsignal(15),
+    )
     options, calls = {"effort": "quick", "batch_size": 4}, []
 
     def terminated(*arguments, **keywords):
@@ -88,7 +92,7 @@ def test_sigterm_saves_progress_that_only_the_same_audit_resumes(
         return usual(*arguments, **keywords)
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted) as stop:
-        patch.setattr(Campaign, during, terminated)
+        patch.setattr(AttackRunner, during, terminated)
         mg.audit(network, examples, THREAT, resume=file, certificate=certificate, **options)
     assert stop.value.number == signal.SIGTERM and signal.getsignal(15) is handler
 

@@ -12,8 +12,8 @@ import margrave as mg
 from margrave.certificates.prove import predict
 from margrave.certificates.radii import Prover
 from margrave.core.files import to_json
-from margrave.lipschitz.pairs import MOST_CLASSES_TABLED
-from margrave.relaxation.ranges import Surveyor
+from margrave.proofs.crown.intermediate_bounds import IntermediateBounds
+from margrave.proofs.lipschitz.pairs import MOST_CLASSES_TABLED
 
 CLASSES = MOST_CLASSES_TABLED + 453
 THREAT = mg.Threat("l2", 0.01, box=None)
@@ -86,14 +86,14 @@ def local_case(classes):
 
 
 def test_local_bounds_halve_a_batch_that_does_not_fit(monkeypatch, capsys):
-    case, survey = local_case(20), Surveyor.survey
+    case, survey = local_case(20), IntermediateBounds.survey
     expected = predict(*case)
 
     def within_memory(surveyor, points, *rest):
         torch.empty(2**60 if len(points) > 1 else 0)
         return survey(surveyor, points, *rest)
 
-    monkeypatch.setattr(Surveyor, "survey", within_memory)
+    monkeypatch.setattr(IntermediateBounds, "survey", within_memory)
     result = predict(*case)
     assert result.method == expected.method and "quadratic" in result.method
     assert torch.equal(result.open_classes, expected.open_classes)

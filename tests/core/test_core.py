@@ -9,11 +9,11 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from margrave import MargraveError, Threat
-from margrave.core import fourier
+from margrave.core.evaluation import judging
 from margrave.core.extras import require
 from margrave.core.files import read_json, replacing, write_json
-from margrave.core.judging import judging
 from margrave.data.split import Split, as_split, hold_out
+from margrave.graph import fourier
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from margrave.core.errors import InputError, MargraveWarning
-from margrave.core.judging import count_classes
+from margrave.core.evaluation import count_classes
 from margrave.core.outputs import head_of, logits_of, unsquashed_logits
 
 SOFT = ["sigmoid", "squeezed", "in place", "kept off the ends", "complement", "hand-written"]

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from margrave.core.threat import Threat, box_name, unit_name
+from margrave.threats.threat import Threat, box_name, unit_name
 
 
 @pytest.mark.parametrize(

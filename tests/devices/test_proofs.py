@@ -8,7 +8,8 @@ from torch import nn
 
 import margrave as mg
 from margrave.certificates import local
-from margrave.relaxation import ascent, semidefinite
+from margrave.proofs import ascent
+from margrave.proofs.sdp import semidefinite
 
 NETWORKS = {
     "dense": lambda: [nn.Flatten(), nn.Linear(36, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU()],

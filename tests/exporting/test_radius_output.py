@@ -11,7 +11,7 @@ from torch import nn
 import margrave as mg
 from margrave.certificates.radii import Prover
 from margrave.exporting.radius import WithRadius, constants
-from margrave.lipschitz.pairs import MOST_CLASSES_TABLED
+from margrave.proofs.lipschitz.pairs import MOST_CLASSES_TABLED
 
 THREAT = mg.Threat("l2", 0.1, box=None)
 GAPS = torch.tensor([[math.nan, 0], [0, math.inf], [-math.inf, 0], [3e38, 3e38]])

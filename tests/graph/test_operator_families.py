@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn import functional as F
 
 from margrave import UnboundedError, lipschitz_bound
+from margrave.estimates.network import network_of
 from margrave.graph.capture import capture
 from margrave.graph.operators import Curve
 from margrave.graph.rules.gates import GELU_CUBIC, GELU_LINEAR, GELU_TOLERANCE
-from margrave.lipschitz.estimates.network import network_of
-from margrave.lipschitz.gains import map_norm
-from margrave.relaxation.cones import _rows
+from margrave.proofs.crown.receptive_fields import _rows
+from margrave.proofs.lipschitz.gains import map_norm
 
 VOLUME = (2, 4, 5, 4)
 

@@ -6,14 +6,14 @@ import torch
 from attention_models import Fused, Old, Stock, shell, tiny_transformer
 from torch import nn
 
+from margrave.analysis.attention import analyse, jacobian_norm
+from margrave.analysis.attention_heads import Heads
 from margrave.core.errors import InputError
-from margrave.core.threat import Threat
-from margrave.layers.attention.analysis import analyse, jacobian_norm
-from margrave.layers.attention.heads import Heads
-from margrave.layers.attention.layouts import find_attention
+from margrave.layers.attention import find_attention
 from margrave.layers.low_rank.convert import to_low_rank
 from margrave.models.pretrained import Preprocessed
 from margrave.models.transformer import vit
+from margrave.threats.threat import Threat
 
 THREAT = Threat("l2", 0.5, box=None)
 

@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
 
+from margrave.analysis.low_rank import analyse
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.layers.low_rank.band import project_to_band
 from margrave.layers.low_rank.convert import freeze, rank_for, restore_low_rank, to_low_rank
-from margrave.layers.low_rank.diagnostics import analyse
 from margrave.layers.low_rank.modules import LowRank
 from margrave.models.classic import lenet5, vgg16
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from margrave.core.errors import InputError
-from margrave.lipschitz.estimates import Estimator
+from margrave.estimates import Estimator
 from margrave.models.registry import ARCHITECTURES
 
 SMALL = {

@@ -7,13 +7,13 @@ from torch.nn import functional as F
 
 from margrave.attacks.base import Candidates
 from margrave.core.errors import InputError
-from margrave.core.threat import Threat
 from margrave.objectives.adversarial import GAT, MART, TRADES
 from margrave.objectives.distillation import IAD
 from margrave.objectives.fit import Fit
 from margrave.objectives.linearity import LLR
 from margrave.objectives.logit_penalties import LogitPairing, LogitSqueezing
 from margrave.objectives.step import Progress, Step
+from margrave.threats.threat import Threat
 
 CLEAN = torch.tensor([[2, 0, -1], [0, 1, 0.5]], dtype=torch.float64)
 ATTACKED = torch.tensor([[0.5, 1, -1], [0, 0.8, 0.6]], dtype=torch.float64)

@@ -4,11 +4,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from margrave.core.errors import InputError
-from margrave.core.threat import Threat
-from margrave.lipschitz.estimates import Estimator
+from margrave.estimates import Estimator
 from margrave.objectives.crm import CRM
 from margrave.objectives.objective import Objective
 from margrave.objectives.step import Progress, Step
+from margrave.threats.threat import Threat
 
 INPUTS = torch.tensor([[1, 0], [0, 1], [0, 3], [0, 1]], dtype=torch.float64)
 LABELS = torch.tensor([0, 1, 1, 0])

@@ -6,10 +6,10 @@ from attention_models import Fused, Old, Stock, shell
 from torch import nn
 
 from margrave.core.errors import InputError
-from margrave.core.threat import Threat
 from margrave.models.transformer import vit
 from margrave.objectives.spectral import SpectralPenalty
 from margrave.objectives.step import Progress, Step
+from margrave.threats.threat import Threat
 
 ONES = {"query": 1, "key": 1, "value": 1}
 

@@ -20,5 +20,6 @@ def test_a_result_is_as_it_was_stored(name):
 def test_the_stored_results_cover_every_kind_of_proof_and_verdict():
     methods = {method for result in RESULTS.values() for method in result.get("method", ())}
     assert methods >= {"global", "quadratic", "linear", "semidefinite", "none"}
-    for result in (each for each in RESULTS.values() if "broken" in each):
-        assert any(result["broken"]) and any(result["certified"])
+    audits = [each for each in RESULTS.values() if "broken" in each]
+    assert all(any(each["broken"]) for each in audits)
+    assert any(any(each["certified"]) for each in audits)

@@ -10,7 +10,7 @@ from promises.own_data import write_photographs, write_table
 from safetensors.torch import load_file
 
 import margrave as mg
-from margrave.auditing.campaign import Campaign
+from margrave.auditing.runner import AttackRunner
 
 RELEASES = sorted(Path(__file__).parent.glob("version-*"))
 SOURCES = {"table": "rows.csv", "images": "photos"}
@@ -56,13 +56,13 @@ def test_a_run_is_judged_again_with_the_same_figures(figures, margrave, name):
 
 
 def test_an_interrupted_audit_goes_on(figures, margrave, tmp_path, monkeypatch):
-    run, stages_found = Campaign.run, []
+    run, stages_found = AttackRunner.run, []
 
-    def watched(campaign, *arguments, **options):
-        stages_found.append(list(campaign.state.stages))
-        return run(campaign, *arguments, **options)
+    def watched(runner, *arguments, **options):
+        stages_found.append(list(runner.state.stages))
+        return run(runner, *arguments, **options)
 
-    monkeypatch.setattr(Campaign, "run", watched)
+    monkeypatch.setattr(AttackRunner, "run", watched)
     flags = ("--data", "rows.csv", "--norm", "linf", "--radius", 0.4, "--seed", 5, "--json")
     found = margrave("audit", "interrupted-audit", *flags, "--resume").json
     assert_same(found, figures["interrupted-audit"])

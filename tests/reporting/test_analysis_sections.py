@@ -8,16 +8,16 @@ import torch
 from attention_models import Fused
 from torch import nn
 
+from margrave.analysis import attention as analysis
+from margrave.analysis import low_rank as diagnostics
 from margrave.core.errors import InputError
 from margrave.core.files import to_json
-from margrave.core.threat import Threat
-from margrave.layers.attention import analysis
-from margrave.layers.low_rank import diagnostics
 from margrave.layers.low_rank.convert import to_low_rank
 from margrave.models.classic import lenet5
 from margrave.models.transformer import vit
 from margrave.optim.condlr import CondLR
 from margrave.reporting import attention, low_rank
+from margrave.threats.threat import Threat
 
 MARKUP = "<script>$x$"
 

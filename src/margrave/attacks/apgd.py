@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 
 from margrave.attacks.base import ATTACKS
-from margrave.attacks.hunt import Hunt, Search
 from margrave.attacks.losses import LOSSES, Loss, lead_of, targeted_dlr
+from margrave.attacks.search import Search, SearchState
 from margrave.attacks.transfers import copy_rows
 from margrave.core.checks import check_choice, check_count
 from margrave.core.errors import InputError
@@ -43,7 +43,7 @@ class APGD(Search):
         if self.targets and self.loss == "ce":
             raise InputError('With targets, the loss must be "dlr" or "margin".')
 
-    def search(self, hunt: Hunt) -> None:
+    def search(self, hunt: SearchState) -> None:
         loss, gaps = self._loss(hunt), review_gaps(self.steps)
         points = previous = hunt.start()
         logits, values, gradient = hunt.probe(points, loss)
@@ -84,7 +84,7 @@ class APGD(Search):
                 reviewed, rises = best, torch.zeros_like(rises)
         hunt.observe(observed, logits)
 
-    def _loss(self, hunt: Hunt) -> Loss:
+    def _loss(self, hunt: SearchState) -> Loss:
         if hunt.targets is None:
             return LOSSES[self.loss]
         return (targeted_dlr if self.loss == "dlr" else lead_of)(hunt.targets)

@@ -14,10 +14,10 @@ from margrave.attacks.oracle import Oracle
 from margrave.attacks.region import Region
 from margrave.core.caching import constant_weights, in_training_step
 from margrave.core.errors import InputError, MargraveWarning
-from margrave.core.judging import evaluation_mode, placement
+from margrave.core.evaluation import evaluation_mode, placement
 from margrave.core.outputs import forget_head
 from margrave.core.registry import Registry
-from margrave.core.threat import Threat
+from margrave.threats.threat import Threat
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from margrave.attacks.base import ATTACKS
-from margrave.attacks.hunt import Hunt, Search
 from margrave.attacks.losses import lead_of
+from margrave.attacks.search import Search, SearchState
 from margrave.core.checks import check_count
-from margrave.core.threat import Norm
+from margrave.threats.threat import Norm
 
 OVERSHOOT, RETREAT, MOST_PULL = 1.05, 0.9, 0.1
 USUAL_NEWTON_STEPS, MOST_NEWTON_STEPS = 8, 32
@@ -54,7 +54,7 @@ class FAB(Search):
         check_count("steps", self.steps, 1)
         check_count("targets", self.targets, 1)
 
-    def search(self, hunt: Hunt) -> None:
+    def search(self, hunt: SearchState) -> None:
         assert hunt.targets is not None
         loss, norm = lead_of(hunt.targets), hunt.region.norm
         order = 2 if norm == "l2" else torch.inf

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from margrave.core.judging import ordinary_weights
+from margrave.core.evaluation import ordinary_weights
 
 SPLITS = {"chunk", "split", "split_with_sizes", "tensor_split", "unbind"}
 

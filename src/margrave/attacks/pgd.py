@@ -11,15 +11,15 @@ import torch
 from torch import Generator, Tensor, nn
 
 from margrave.attacks.base import ATTACKS, Candidates, attacking
+from margrave.attacks.batch import ActiveBatch, ascend
 from margrave.attacks.losses import LOSSES, cross_entropy, divergence_from, guided
 from margrave.attacks.oracle import Oracle
-from margrave.attacks.pursuit import Pursuit, ascend
 from margrave.attacks.region import Region, unit_length
 from margrave.attacks.transfers import copy_rows, uploaded
 from margrave.core.checks import check_choice, check_count
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.tensors import per_example
-from margrave.core.threat import Threat
+from margrave.threats.threat import Threat
 
 Start = Literal["uniform", "gaussian", "corner", "none"]
 GAUSSIAN_START = 0.001
@@ -43,7 +43,7 @@ def start_points(region: Region, start: Start, generator: Generator) -> Tensor:
     return region.at(region.radii * per_example(shares, directions) * directions)
 
 
-class EarlyStop(Pursuit):
+class EarlyStop(ActiveBatch):
     """Freezes an example at its misclassified point number ``allowance + 1``."""
 
     def __init__(self, oracle: Oracle, region: Region, labels: Tensor, allowance: int) -> None:
@@ -124,7 +124,7 @@ class PGD:
 
         with attacking(model, inputs, labels, threat) as (oracle, region, labels):
             if (tau := self._tau(0.0)) is None:
-                pursuit = Pursuit(oracle, region, labels)
+                pursuit = ActiveBatch(oracle, region, labels)
             else:
                 pursuit = EarlyStop(oracle, region, labels, tau)
             kl = self.loss == "kl"
@@ -218,7 +218,7 @@ class Guided:
                 else guided(cross_entropy, oracle.logits(region.centres), self.weight)
             )
             inner = Region(region.centres, threat.at(self.start_size * threat.radius))
-            pursuit = Pursuit(oracle, region, labels)
+            pursuit = ActiveBatch(oracle, region, labels)
             return ascend(pursuit, start_points(inner, "corner", generator), [(loss, 1.0)])
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from margrave.core.tensors import per_example, precise
-from margrave.core.threat import Threat
+from margrave.threats.threat import Threat
 
 
 def lengths(values: Tensor) -> Tensor:

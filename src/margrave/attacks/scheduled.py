@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from margrave.attacks.base import ATTACKS
-from margrave.attacks.hunt import Hunt, Search
+from margrave.attacks.batch import ActiveBatch, ascend
 from margrave.attacks.losses import cross_entropy, dlr, guided, lead_of, margin, probability_margin
-from margrave.attacks.pursuit import Pursuit, ascend
+from margrave.attacks.search import Search, SearchState
 from margrave.core.checks import check_count
 from margrave.core.errors import InputError
 
@@ -27,7 +27,7 @@ class GAMA(Search):
         if not self.weight >= 0:
             raise InputError(f"weight must be 0 or more, not {self.weight}.")
 
-    def search(self, hunt: Hunt) -> None:
+    def search(self, hunt: SearchState) -> None:
         clean = hunt.oracle.logits(hunt.region.centres)
         schedule = (
             (
@@ -49,7 +49,7 @@ class Alternating(Search):
     def __post_init__(self) -> None:
         check_count("steps", self.steps, 1)
 
-    def search(self, hunt: Hunt) -> None:
+    def search(self, hunt: SearchState) -> None:
         losses = (cross_entropy, margin, dlr)
         size = max(0.25, 1 / self.steps)
         schedule = [(losses[3 * step // self.steps], size) for step in range(self.steps)]
@@ -66,12 +66,12 @@ class Shrinking(Search):
     steps: int = 100
     targets: int = 3
 
-    def search(self, hunt: Hunt) -> None:
+    def search(self, hunt: SearchState) -> None:
         assert hunt.targets is not None
         loss, points = lead_of(hunt.targets), hunt.region.centres
         factors = (4.0, 3.5, 3.0, 2.5, 2.0, 1.6, 1.3, 1.1, 1.0, 1.0)
         for phase, factor in enumerate(factors):
-            wide = Pursuit(hunt.oracle, hunt.region.widened(factor), hunt.labels)
+            wide = ActiveBatch(hunt.oracle, hunt.region.widened(factor), hunt.labels)
             pursuit = hunt if factor == 1 else wide
             size = (1 - phase / len(factors)) ** 2 + 0.01
             schedule = [(loss, size)] * max(self.steps // len(factors), 1)
@@ -87,6 +87,6 @@ class Plain(Search):
 
     steps: int = 20
 
-    def search(self, hunt: Hunt) -> None:
+    def search(self, hunt: SearchState) -> None:
         size = min(1.0, 2.5 / self.steps)
         ascend(hunt, hunt.region.centres, [(cross_entropy, size)] * self.steps)

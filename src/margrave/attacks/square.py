@@ -9,9 +9,9 @@ import torch
 from torch import Generator, Tensor
 
 from margrave.attacks.base import ATTACKS
-from margrave.attacks.hunt import Hunt, Search
 from margrave.attacks.losses import margins
 from margrave.attacks.region import Region
+from margrave.attacks.search import Search, SearchState
 from margrave.attacks.transfers import copy_rows, uploaded
 from margrave.core.checks import check_count
 
@@ -100,7 +100,7 @@ class Square(Search):
     def __post_init__(self) -> None:
         check_count("queries", self.queries, 1)
 
-    def search(self, hunt: Hunt) -> None:
+    def search(self, hunt: SearchState) -> None:
         layout, linf = Layout(hunt.points.shape[1:], hunt.generator), hunt.region.norm == "linf"
         if hunt.starts is None:
             noise = (layout.stripes if linf else layout.tiles)(hunt.noise()).to(hunt.region.radii)
@@ -160,7 +160,7 @@ class Noise(Search):
 
     queries: int = 50
 
-    def search(self, hunt: Hunt) -> None:
+    def search(self, hunt: SearchState) -> None:
         noise = hunt.noise().to(hunt.region.radii)
         for _ in range(self.queries):
             # One shuffle turns every row's noise into a fresh draw, whatever its batch.

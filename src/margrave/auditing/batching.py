@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from margrave.attacks.oracle import Oracle
 from margrave.core.collectives import gather, share
 from margrave.core.devices import in_smaller_batches, is_out_of_memory
-from margrave.core.judging import logits_of
+from margrave.core.evaluation import logits_of
 
 # Jobs are attacked this many batches at a time, and repacked into fewer as examples break.
 BATCHES_IN_A_WAVE = 4

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from margrave.attacks.gradients import differentiable
 from margrave.auditing import probes
-from margrave.auditing.campaign import Campaign
 from margrave.auditing.checkpoint import Checkpoint
 from margrave.auditing.checks import Check, masking_checks
 from margrave.auditing.claims import UNNAMED, check_certificate, claims, names_its_subject
-from margrave.auditing.exhibits import exhibits
+from margrave.auditing.examples import exhibits
 from margrave.auditing.inspection import Traits
-from margrave.auditing.plan import ESCALATIONS, FOR_RANDOM_MODELS, PLANS, Siege, move_of, scout
+from margrave.auditing.plan import ESCALATIONS, FOR_RANDOM_MODELS, PLANS, Scheduler, move_of, scout
 from margrave.auditing.preparation import prepare
 from margrave.auditing.record import Audit, Tally
-from margrave.auditing.soundness import Referee, attack_certified
+from margrave.auditing.runner import AttackRunner
+from margrave.auditing.soundness import SoundnessCheck, attack_certified
 from margrave.auditing.state import Stage
 from margrave.auditing.subject import Subject
 from margrave.certificates.prove import certify_unrefuted
@@ -28,11 +28,11 @@ from margrave.core.baselines import baseline_warnings
 from margrave.core.checks import check_count
 from margrave.core.collectives import gather, join
 from margrave.core.errors import InputError, UnboundedError
-from margrave.core.judging import judging
+from margrave.core.evaluation import judging
 from margrave.core.progress import note
-from margrave.core.threat import Effort, Threat, check_effort
 from margrave.data.seen import seen_warnings
 from margrave.data.split import as_split
+from margrave.threats.threat import Effort, Threat, check_effort
 
 
 def audit(
@@ -64,30 +64,30 @@ def audit(
     join()
     with differentiable(model), judging(model):
         split = as_split(examples)
-        campaign, traits = prepare(model, split, threat, effort, seed, batch_size)
+        runner, traits = prepare(model, split, threat, effort, seed, batch_size)
         subject = Subject.of(model, split, threat)
         if certificate is not None:
-            check_certificate(certificate, subject, campaign)
+            check_certificate(certificate, subject, runner)
         if resume is None:
-            return _Cascade(model, campaign, traits, effort, subject).run(certificate)
-        checkpoint = Checkpoint(Path(resume), model, campaign, subject, effort)
+            return _Cascade(model, runner, traits, effort, subject).run(certificate)
+        checkpoint = Checkpoint(Path(resume), model, runner, subject, effort)
         checkpoint.load()
         with checkpoint.keeping():
-            cascade = _Cascade(model, campaign, traits, effort, subject, checkpoint)
+            cascade = _Cascade(model, runner, traits, effort, subject, checkpoint)
             return cascade.run(certificate or checkpoint.certificate)
 
 
 @dataclass
 class _Cascade:
     model: nn.Module
-    campaign: Campaign
+    runner: AttackRunner
     traits: Traits
     effort: Effort
     subject: Subject
     checkpoint: Checkpoint | None = None
 
     def run(self, certificate: Certificate | None) -> Audit:
-        campaign, warnings = self.campaign, list[str]()
+        runner, warnings = self.runner, list[str]()
         if not self.traits.random and not (certificate and names_its_subject(certificate)):
             unnamed, certificate = certificate, None
             try:
@@ -97,50 +97,50 @@ class _Cascade:
                 warnings.append(f"Nothing is certified. {refusal}")
         if self.checkpoint is not None:
             self.checkpoint.certificate = certificate
-        certified, proved = claims(certificate, campaign)
+        certified, proved = claims(certificate, runner)
         self._appoint_referee(proved)
 
-        escalated = campaign.threat.radius > 0 and self._attack(certified, proved, certificate)
+        escalated = runner.threat.radius > 0 and self._attack(certified, proved, certificate)
         if certificate is not None:
-            attack_certified(campaign, certified, proved)
+            attack_certified(runner, certified, proved)
             warnings += certificate.warnings
 
-        state, split, checks = campaign.state, campaign.split, self._checks(certified)
+        state, split, checks = runner.state, runner.split, self._checks(certified)
         flags = [str(check) for check in checks if check.flagged]
         warnings += self._caveats(certified, checks)
         return Audit(
-            threat=campaign.threat,
+            threat=runner.threat,
             effort=self.effort,
-            seed=campaign.seed,
+            seed=runner.seed,
             escalated=escalated,
             labels=split.labels,
-            correct=campaign.correct,
+            correct=runner.correct,
             certified=certified & ~state.broken,
             broken=state.broken,
             adversarial=state.points.only(state.broken).whole_if_small(),  # type: ignore[arg-type]
             certificate=certificate,
             checks=checks,
-            attacks=_tallies(campaign),
+            attacks=_tallies(runner),
             warnings=list(dict.fromkeys(flags + warnings)),
             classes=split.classes,
-            curve=probes.accuracy_curve(campaign, proved),
-            exhibits=exhibits(campaign),
+            curve=probes.accuracy_curve(runner, proved),
+            exhibits=exhibits(runner),
             model_identity=self.subject.model,
             examples_identity=self.subject.examples,
         )
 
     def _certify(self, like: Certificate | None) -> Certificate:
         """Make a certificate, at the effort and level of ``like`` if that is given."""
-        campaign = self.campaign
+        runner = self.runner
 
         def refute(by_global_bound: Certificate) -> Tensor:
             """Spare the local bounds the examples that a short attack breaks."""
-            return scout(campaign, by_global_bound.certified)
+            return scout(runner, by_global_bound.certified)
 
         return certify_unrefuted(
             self.model,
-            campaign.split,
-            campaign.threat,
+            runner.split,
+            runner.threat,
             effort=cast(Effort, like.effort) if like else self.effort,
             level=like.level if like else 1,
             refute=refute,
@@ -148,50 +148,50 @@ class _Cascade:
         )
 
     def _caveats(self, certified: Tensor, checks: list[Check]) -> list[str]:
-        campaign, split = self.campaign, self.campaign.split
+        runner, split = self.runner, self.runner.split
         caveats = [*self.traits.guesses, *seen_warnings(self.model, split)]
-        caveats += baseline_warnings(split.labels, campaign.clean.predictions, split.classes)
-        if rounded := int((certified & campaign.state.broken).sum()):
+        caveats += baseline_warnings(split.labels, runner.clean.predictions, split.classes)
+        if rounded := int((certified & runner.state.broken).sum()):
             caveats.append(
                 f"{rounded} examples are proved in exact arithmetic but broken by the rounding of "
-                f"{campaign.judge.dtype}. They count as broken."
+                f"{runner.judge.dtype}. They count as broken."
             )
-        lack = next(filter(None, gather(campaign.guide.lack)), None)
+        lack = next(filter(None, gather(runner.guide.lack)), None)
         if lack and not any(check.flagged and check.name == "zero gradient" for check in checks):
             caveats.append(f"Some attacks had no gradient to follow, so they were weak. {lack}")
         return caveats
 
     def _appoint_referee(self, proved: Tensor) -> None:
-        campaign, state = self.campaign, self.campaign.state
-        campaign.on_break = Referee(self.model, campaign.split, campaign.threat, proved)
+        runner, state = self.runner, self.runner.state
+        runner.on_break = SoundnessCheck(self.model, runner.split, runner.threat, proved)
         for example in (state.broken & (state.distances < proved)).nonzero():
-            campaign.on_break(int(example), state.points[example][0])
+            runner.on_break(int(example), state.points[example][0])
 
     def _attack(self, certified: Tensor, proved: Tensor, certificate: Certificate | None) -> bool:
         """Run the effort's plan and the probes. Return whether a flag made the audit escalate."""
-        campaign = self.campaign
-        siege = Siege(campaign, certified, certificate)
+        runner = self.runner
+        scheduler = Scheduler(runner, certified, certificate)
         for move in FOR_RANDOM_MODELS if self.traits.random else PLANS[self.effort]:
-            siege.play(move)
-        probes.try_weak_attacks(campaign, certified)
-        probes.try_other_radii(campaign, proved)
-        probes.try_a_huge_radius(campaign)
+            scheduler.play(move)
+        probes.try_weak_attacks(runner, certified)
+        probes.try_other_radii(runner, proved)
+        probes.try_a_huge_radius(runner)
         flags = [check.name for check in self._checks(certified) if check.flagged]
         if flags and not self.traits.random:
             note(
                 f"Signs of gradient masking ({', '.join(flags)}): every survivor gets every attack."
             )
             for move in ESCALATIONS[self.effort]:
-                siege.finish(move)
+                scheduler.finish(move)
         return bool(flags)
 
     def _checks(self, certified: Tensor) -> list[Check]:
-        return masking_checks(self.campaign, self.traits, certified)
+        return masking_checks(self.runner, self.traits, certified)
 
 
-def _tallies(campaign: Campaign) -> list[Tally]:
+def _tallies(runner: AttackRunner) -> list[Tally]:
     moves: dict[str, list[Stage]] = {}
-    for name, stage in campaign.state.stages.items():
+    for name, stage in runner.state.stages.items():
         moves.setdefault(move_of(name), []).append(stage)
     return [
         Tally(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from margrave.auditing import migration
-from margrave.auditing.campaign import Campaign
+from margrave.auditing.runner import AttackRunner
 from margrave.auditing.state import Stage, State
 from margrave.auditing.subject import Subject
 from margrave.auditing.tensor_files import Rows, read_streamed, row_slices, write_streamed
@@ -22,7 +22,7 @@ from margrave.core.collectives import is_main, on_main
 from margrave.core.errors import InputError
 from margrave.core.files import check_version, to_json
 from margrave.core.interrupts import deferred_signals, interrupting_on_sigterm
-from margrave.core.threat import Effort, Threat
+from margrave.threats.threat import Effort, Threat
 
 VERSION = 2
 SECONDS_BETWEEN_SAVES = 20.0
@@ -33,11 +33,11 @@ TALLIES = ("margins", "distances", "broken")
 
 @dataclass
 class Checkpoint:
-    """Keeps a campaign's state, and its certificate once there is one, at ``path``."""
+    """Keeps a runner's state, and its certificate once there is one, at ``path``."""
 
     path: Path
     model: nn.Module
-    campaign: Campaign
+    runner: AttackRunner
     subject: Subject
     effort: Effort
     certificate: Certificate | None = None
@@ -46,7 +46,7 @@ class Checkpoint:
     @contextmanager
     def keeping(self) -> Iterator[None]:
         """Save between waves and when the block is cut short; remove the file once it ends."""
-        self.campaign.on_wave = lambda: self.save() if time.monotonic() > self._due else None
+        self.runner.on_wave = lambda: self.save() if time.monotonic() > self._due else None
         with interrupting_on_sigterm():
             try:
                 yield
@@ -61,7 +61,7 @@ class Checkpoint:
     def save(self) -> None:
         if not is_main():
             return
-        begun, state = time.monotonic(), self.campaign.state
+        begun, state = time.monotonic(), self.runner.state
         tensors: dict[str, Tensor | Rows] = {name: getattr(state, name) for name in TALLIES}
         tensors |= {"moved": (moved := state.points.moved), "points": state.points.rows(moved)}
         counts: dict[str, dict[str, int]] = {}
@@ -79,7 +79,7 @@ class Checkpoint:
             "examples_identity": self.subject.examples,
             "threat": self.subject.threat.record(),
             "effort": self.effort,
-            "seed": self.campaign.seed,
+            "seed": self.runner.seed,
             "stages": counts,
         }
         write_streamed(self.path, tensors, {"audit": to_json(header)})
@@ -91,14 +91,14 @@ class Checkpoint:
         if not on_main(self.path.exists):
             return
         version, tensors, stages, self.certificate = on_main(self._read)
-        campaign, points, moved = self.campaign, self.campaign.state.points, tensors.pop("moved")
-        for part in row_slices((len(moved), *campaign.split.input_shape), points.dtype):
+        runner, points, moved = self.runner, self.runner.state.points, tensors.pop("moved")
+        for part in row_slices((len(moved), *runner.split.input_shape), points.dtype):
             rows = on_main(partial(self._read_points, part))
             for example, point in zip(moved[part].tolist(), rows, strict=True):
                 points[example] = point
-        campaign.state = State(points, stages=stages, **tensors)
+        runner.state = State(points, stages=stages, **tensors)
         if version == 1:
-            migration.recheck(campaign, self.path)
+            migration.recheck(runner, self.path)
 
     def _read(self) -> tuple[int, dict[str, Tensor], dict[str, Stage], Certificate | None]:
         """Return the version, the state's tensors but for its points, and the rest."""
@@ -112,7 +112,7 @@ class Checkpoint:
                 folder, _, name = key.rpartition("/")
                 folders.setdefault(folder, {})[name] = stored[key][:]
             stages = {name: Stage(**folders[name], **n) for name, n in header["stages"].items()}
-            own, split = folders[""], self.campaign.split
+            own, split = folders[""], self.runner.split
             tensors = {name: own[name] for name in TALLIES}
             # Version 1 holds every example's point. Its certificate names no model, and is left.
             tensors["moved"] = own["moved"] if header["version"] > 1 else torch.arange(len(split))
@@ -137,7 +137,7 @@ class Checkpoint:
     def _check_subject(self, header: dict[str, Any]) -> None:
         if header["version"] == 1:
             same = header["fingerprint"] == migration.fingerprint(
-                self.model, self.campaign, self.effort
+                self.model, self.runner, self.effort
             )
             others = [] if same else ["other weights, examples, threat, effort or seed"]
         else:
@@ -145,7 +145,7 @@ class Checkpoint:
             earlier = Subject(header["model_identity"], header["examples_identity"], threat)
             others = self.subject.differences(earlier) + [
                 f"another {name} ({header[name]}, not {now})"
-                for name, now in (("effort", self.effort), ("seed", self.campaign.seed))
+                for name, now in (("effort", self.effort), ("seed", self.runner.seed))
                 if header[name] != now
             ]
         if others:

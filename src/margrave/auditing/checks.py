@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from margrave.auditing import probes
-from margrave.auditing.campaign import Campaign
 from margrave.auditing.inspection import SATURATED_MARGIN, Traits
 from margrave.auditing.plan import BLACK_BOX, RESTARTS, move_of
+from margrave.auditing.runner import AttackRunner
 from margrave.auditing.state import Stage
 
 # name: (what a flag means, what to do about it)
@@ -97,11 +97,11 @@ class Check:
 Finding = tuple[str, bool, str]
 
 
-def masking_checks(campaign: Campaign, traits: Traits, certified: torch.Tensor) -> list[Check]:
+def masking_checks(runner: AttackRunner, traits: Traits, certified: torch.Tensor) -> list[Check]:
     findings = list(_of_the_model(traits))
-    if probes.HUGE in campaign.state.stages:
-        findings += _of_late_breaks(campaign)
-        findings += [_of_plain_pgd(campaign, traits, certified), *_of_other_radii(campaign)]
+    if probes.HUGE in runner.state.stages:
+        findings += _of_late_breaks(runner)
+        findings += [_of_plain_pgd(runner, traits, certified), *_of_other_radii(runner)]
     return [Check(*finding, *EXPLANATIONS[finding[0]]) for finding in findings]
 
 
@@ -148,8 +148,8 @@ def _of_the_model(traits: Traits) -> Iterator[Finding]:
         )
 
 
-def _of_late_breaks(campaign: Campaign) -> Iterator[Finding]:
-    clean = campaign.clean.margins
+def _of_late_breaks(runner: AttackRunner) -> Iterator[Finding]:
+    clean = runner.clean.margins
 
     def clear_breaks(stage: Stage) -> int:
         return int(
@@ -162,7 +162,7 @@ def _of_late_breaks(campaign: Campaign) -> Iterator[Finding]:
         ("black box wins", BLACK_BOX),
         ("not converged", RESTARTS),
     ):
-        stages = [each for key, each in campaign.state.stages.items() if move_of(key) in moves]
+        stages = [each for key, each in runner.state.stages.items() if move_of(key) in moves]
         if stages:
             tried = len(torch.cat([stage.examples for stage in stages]).unique())
             broke = sum(map(clear_breaks, stages))
@@ -170,12 +170,10 @@ def _of_late_breaks(campaign: Campaign) -> Iterator[Finding]:
             yield name, _notable(broke, len(clean)), finding
 
 
-def _of_plain_pgd(campaign: Campaign, traits: Traits, certified: torch.Tensor) -> Finding:
-    stage = campaign.state.stages[probes.PLAIN]
-    missed = int((campaign.state.broken[stage.examples] & ~stage.fell).sum())
-    gap = (
-        missed / max(len(stage.examples), 1) * float((campaign.correct & ~certified).float().mean())
-    )
+def _of_plain_pgd(runner: AttackRunner, traits: Traits, certified: torch.Tensor) -> Finding:
+    stage = runner.state.stages[probes.PLAIN]
+    missed = int((runner.state.broken[stage.examples] & ~stage.fell).sum())
+    gap = missed / max(len(stage.examples), 1) * float((runner.correct & ~certified).float().mean())
     level = traits.margin_spread < 0.3
     finding = (
         f"Margins {'hardly vary' if level else 'vary'}, and 20 steps of plain PGD overstate the "
@@ -189,14 +187,14 @@ def _of_plain_pgd(campaign: Campaign, traits: Traits, certified: torch.Tensor) -
     )
 
 
-def _of_other_radii(campaign: Campaign) -> Iterator[Finding]:
-    sweep, radius = campaign.state.stages[probes.SWEEP], campaign.threat.radius
+def _of_other_radii(runner: AttackRunner) -> Iterator[Finding]:
+    sweep, radius = runner.state.stages[probes.SWEEP], runner.threat.radius
     lowest = {}
     for factor in (1, 4):
         jobs = sweep.radii == factor * radius
-        lowest[factor] = torch.full_like(campaign.clean.margins, torch.nan)
+        lowest[factor] = torch.full_like(runner.clean.margins, torch.nan)
         lowest[factor][sweep.examples[jobs]] = sweep.margins[jobs]
-    clean = campaign.clean.margins
+    clean = runner.clean.margins
     # Examples whose margin hardly moves at the threat would only compare rounding errors.
     compared = (clean - lowest[1] > 1e-3 * clean) & ~lowest[4].isnan()
     stuck = compared & (lowest[4] > 0) & (clean - lowest[4] < 1.02 * (clean - lowest[1]))
@@ -206,7 +204,7 @@ def _of_other_radii(campaign: Campaign) -> Iterator[Finding]:
         _notable(count, total, 0.25),
         f"{count} of {total} examples came no nearer to a break at four times the radius.",
     )
-    huge = campaign.state.stages[probes.HUGE]
+    huge = runner.state.stages[probes.HUGE]
     count, total = int((~huge.fell).sum()), len(huge.fell)
     if total:
         yield "huge radius fails", _notable(count, total, 0.1), f"{count} of {total} survived."

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Generator, Tensor, nn
 
-from margrave.attacks.hunt import nearest_rivals
 from margrave.attacks.losses import lead_of, margin, margins, pick
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.pgd import start_points
 from margrave.attacks.region import Region, unit_length
-from margrave.auditing.surrogate import Surrogate, Watch, log_of_outputs
-from margrave.core.judging import to_model
+from margrave.attacks.search import nearest_rivals
+from margrave.auditing.bpda import Surrogate, Watch, log_of_outputs
+from margrave.core.evaluation import to_model
 from margrave.core.outputs import Model, head_of, unsquashed_logits
-from margrave.core.threat import Threat
+from margrave.threats.threat import Threat
 
 # Losses on probabilities work best when an example's logits have about this deviation.
 LOGIT_SPREAD = 3.0

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from margrave.auditing.campaign import Campaign
 from margrave.auditing.points import Points
+from margrave.auditing.runner import AttackRunner
 from margrave.auditing.state import State
 from margrave.auditing.tensor_files import row_slices
 from margrave.core.collectives import gather
@@ -15,13 +15,13 @@ from margrave.core.errors import InputError
 from margrave.core.files import to_json
 from margrave.core.progress import note
 from margrave.core.tensors import raw_bytes
-from margrave.core.threat import Effort
+from margrave.threats.threat import Effort
 
 
-def fingerprint(model: nn.Module, campaign: Campaign, effort: Effort) -> str:
+def fingerprint(model: nn.Module, runner: AttackRunner, effort: Effort) -> str:
     """Return version 1's hash of an audit's settings, weights and examples."""
-    split = campaign.split
-    digest = hashlib.sha256(to_json([campaign.threat.record(), effort, campaign.seed]).encode())
+    split = runner.split
+    digest = hashlib.sha256(to_json([runner.threat.record(), effort, runner.seed]).encode())
     weights = [each for each in model.state_dict().values() if isinstance(each, Tensor)]
     parts = row_slices((len(split), *split.input_shape), torch.float32)
     for tensors in (weights, [split.labels], (split.batch(part)[0] for part in parts)):
@@ -30,12 +30,12 @@ def fingerprint(model: nn.Module, campaign: Campaign, effort: Effort) -> str:
     return digest.hexdigest()
 
 
-def recheck(campaign: Campaign, path: Path) -> None:
+def recheck(runner: AttackRunner, path: Path) -> None:
     """Hold the state that was loaded against the model. Start afresh if a break does not hold."""
-    state, clean = campaign.state, campaign.clean
+    state, clean = runner.state, runner.clean
     # The first stage noted the clean margins, which another graph would change.
     first = next(iter(state.stages.values()), None)
-    if first is not None and campaign.judge.draws == 1:
+    if first is not None and runner.judge.draws == 1:
         before, now = first.margins_before, clean.margins[first.examples]
         if not torch.allclose(before, now, rtol=0.02, atol=0.02):
             raise InputError(
@@ -44,11 +44,11 @@ def recheck(campaign: Campaign, path: Path) -> None:
             )
     holds = torch.equal(state.distances == 0, ~clean.correct)
     if len(breaks := (state.broken & clean.correct).nonzero()[:, 0]):
-        (sizes,) = campaign.by_batch(
-            lambda some: [campaign.confirm(some, state.points[some].to(campaign.device))], breaks
+        (sizes,) = runner.by_batch(
+            lambda some: [runner.confirm(some, state.points[some].to(runner.device))], breaks
         )
-        holds &= bool((sizes <= campaign.threat.radius).all())
+        holds &= bool((sizes <= runner.threat.radius).all())
     if not all(gather(holds)):
         note(f"Some breaks in {path} do not hold when they are checked again: starting afresh.")
-        points = Points(campaign.split, campaign.threat, state.points.dtype)
-        campaign.state = State.at_first(points, clean.margins, clean.correct)
+        points = Points(runner.split, runner.threat, state.points.dtype)
+        runner.state = State.at_first(points, clean.margins, clean.correct)

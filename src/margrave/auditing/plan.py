@@ -9,20 +9,20 @@ from torch import Tensor
 
 from margrave.attacks.apgd import APGD
 from margrave.attacks.fab import FAB
-from margrave.attacks.hunt import Search, nearest_rivals
 from margrave.attacks.scheduled import GAMA, Alternating, Shrinking
+from margrave.attacks.search import Search, nearest_rivals
 from margrave.attacks.square import Square
-from margrave.auditing.campaign import Campaign, Start
+from margrave.auditing.runner import AttackRunner, Start
 from margrave.auditing.state import Stage
 from margrave.certificates.record import Certificate
-from margrave.core.threat import Effort
+from margrave.threats.threat import Effort
 
 SHORT = APGD(steps=10, loss="margin")
 MOST_RIVALS = 9
 
 
 @dataclass(frozen=True)
-class Move:
+class PlannedAttack:
     """An attack in a plan. One that is not for ``everyone`` begins with the likeliest examples.
 
     A ``sequel_of`` another move runs only if that one broke something. A targeted attack leaves
@@ -33,7 +33,7 @@ class Move:
     attack: Search
     everyone: bool = False
     start: Start = "random"
-    sequel_of: "Move | None" = None
+    sequel_of: "PlannedAttack | None" = None
     skipped: int = 0
 
 
@@ -42,43 +42,45 @@ def _targeted(most: int) -> APGD:
 
 
 OPENING = (
-    Move("APGD-T on the nearest rival", _targeted(1), everyone=True),
-    Move("Short GAMA", GAMA(steps=50), everyone=True),
+    PlannedAttack("APGD-T on the nearest rival", _targeted(1), everyone=True),
+    PlannedAttack("Short GAMA", GAMA(steps=50), everyone=True),
 )
-NEAR_FAB = Move("FAB-T", FAB(targets=2))
-POLISH = Move("Square from the best point", Square(queries=1000), start="best")
-PLANS: dict[Effort, tuple[Move, ...]] = {
-    "quick": (Move("Short Square from the best point", Square(queries=200), start="best"),),
+NEAR_FAB = PlannedAttack("FAB-T", FAB(targets=2))
+POLISH = PlannedAttack("Square from the best point", Square(queries=1000), start="best")
+PLANS: dict[Effort, tuple[PlannedAttack, ...]] = {
+    "quick": (
+        PlannedAttack("Short Square from the best point", Square(queries=200), start="best"),
+    ),
     "default": (
         *OPENING,
         NEAR_FAB,
-        Move("FAB-T on further rivals", FAB(targets=7), sequel_of=NEAR_FAB, skipped=2),
-        Move("Shrinking ball", Shrinking(), sequel_of=NEAR_FAB),
-        Move("APGD-CE", APGD()),
-        Move("Alternating PGD", Alternating()),
-        Move("APGD-T", _targeted(4)),
+        PlannedAttack("FAB-T on further rivals", FAB(targets=7), sequel_of=NEAR_FAB, skipped=2),
+        PlannedAttack("Shrinking ball", Shrinking(), sequel_of=NEAR_FAB),
+        PlannedAttack("APGD-CE", APGD()),
+        PlannedAttack("Alternating PGD", Alternating()),
+        PlannedAttack("APGD-T", _targeted(4)),
         POLISH,
-        Move("Short Square", Square(queries=500)),
+        PlannedAttack("Short Square", Square(queries=500)),
     ),
     "complete": (
         *OPENING,
-        Move("Alternating PGD", Alternating()),
-        Move("APGD-CE", APGD(), everyone=True),
-        Move("APGD-T", _targeted(MOST_RIVALS), everyone=True),
-        Move("FAB-T", FAB(targets=MOST_RIVALS), everyone=True),
-        Move("Shrinking ball", Shrinking()),
+        PlannedAttack("Alternating PGD", Alternating()),
+        PlannedAttack("APGD-CE", APGD(), everyone=True),
+        PlannedAttack("APGD-T", _targeted(MOST_RIVALS), everyone=True),
+        PlannedAttack("FAB-T", FAB(targets=MOST_RIVALS), everyone=True),
+        PlannedAttack("Shrinking ball", Shrinking()),
         POLISH,
-        Move("Square", Square(), everyone=True),
+        PlannedAttack("Square", Square(), everyone=True),
     ),
 }
 # What every survivor gets once a masking check has flagged.
-_STRONG = (*PLANS["default"][:-1], Move("Square", Square(queries=3000)))
+_STRONG = (*PLANS["default"][:-1], PlannedAttack("Square", Square(queries=3000)))
 ESCALATIONS = {"quick": _STRONG, "default": _STRONG, "complete": PLANS["complete"]}
 # Searches that compare single values are lost in a random model's noise.
 FOR_RANDOM_MODELS = (
     OPENING[0],
-    Move("APGD-CE", APGD(), everyone=True),
-    Move("APGD-DLR", APGD(loss="dlr"), everyone=True),
+    PlannedAttack("APGD-CE", APGD(), everyone=True),
+    PlannedAttack("APGD-DLR", APGD(loss="dlr"), everyone=True),
 )
 _MOVES = [move for plan in (*PLANS.values(), _STRONG, FOR_RANDOM_MODELS) for move in plan]
 BLACK_BOX = {move.name for move in _MOVES if isinstance(move.attack, Square)}
@@ -90,22 +92,22 @@ def move_of(stage_name: str) -> str:
     return stage_name.partition(", ")[0]
 
 
-def scout(campaign: Campaign, certified: Tensor) -> Tensor:
+def scout(runner: AttackRunner, certified: Tensor) -> Tensor:
     """Break the easy examples with a few steps, before anything costly looks at them.
 
     Return who was broken by then, which is the same in an audit that has been resumed.
     """
-    examples = (campaign.correct & ~certified).nonzero()[:, 0]
-    stage = campaign.run("Short APGD", SHORT, examples, start="input")
-    return (~campaign.correct).index_fill(0, stage.examples[stage.broke], True)
+    examples = (runner.correct & ~certified).nonzero()[:, 0]
+    stage = runner.run("Short APGD", SHORT, examples, start="input")
+    return (~runner.correct).index_fill(0, stage.examples[stage.broke], True)
 
 
-def _open_rivals(campaign: Campaign, among: Tensor, certificate: Certificate | None) -> Tensor:
+def _open_rivals(runner: AttackRunner, among: Tensor, certificate: Certificate | None) -> Tensor:
     """Return the nearest rivals that the certificate leaves open; -1 fills the other places."""
-    labels, count = campaign.split.labels, min(MOST_RIVALS, campaign.clean.classes - 1)
+    labels, count = runner.split.labels, min(MOST_RIVALS, runner.clean.classes - 1)
 
     def nearest(examples: Tensor) -> list[Tensor]:
-        logits = campaign.guide.logits(campaign.inputs(examples)).cpu()
+        logits = runner.guide.logits(runner.inputs(examples)).cpu()
         closed = torch.zeros_like(logits, dtype=torch.bool)
         if certificate is not None:
             closed = ~certificate.open_classes[examples]
@@ -115,21 +117,21 @@ def _open_rivals(campaign: Campaign, among: Tensor, certificate: Certificate | N
 
     rivals = torch.full((len(labels), count), -1)
     if among.any():
-        (rivals[among],) = campaign.by_batch(nearest, among.nonzero()[:, 0])
+        (rivals[among],) = runner.by_batch(nearest, among.nonzero()[:, 0])
     return rivals
 
 
-class Siege:
+class Scheduler:
     """Attacks the examples that are neither certified nor broken, at their open classes only."""
 
     def __init__(
-        self, campaign: Campaign, certified: Tensor, certificate: Certificate | None
+        self, runner: AttackRunner, certified: Tensor, certificate: Certificate | None
     ) -> None:
-        self.campaign, self.certified = campaign, certified
-        self.rivals = _open_rivals(campaign, ~scout(campaign, certified) & ~certified, certificate)
+        self.runner, self.certified = runner, certified
+        self.rivals = _open_rivals(runner, ~scout(runner, certified) & ~certified, certificate)
 
         examples, targets = self._aim(self.survivors.nonzero()[:, 0], MOST_RIVALS)
-        stage = campaign.run("Short APGD on each rival", SHORT, examples, targets=targets)
+        stage = runner.run("Short APGD on each rival", SHORT, examples, targets=targets)
         # From here on, rivals are in the order of how near this short attack came to them.
         reached = torch.full(self.rivals.shape, torch.inf, dtype=torch.float64)
         jobs, places = (self.rivals[stage.examples] == stage.targets[:, None]).nonzero().T
@@ -138,9 +140,9 @@ class Siege:
 
     @property
     def survivors(self) -> Tensor:
-        return ~self.campaign.state.broken & ~self.certified
+        return ~self.runner.state.broken & ~self.certified
 
-    def play(self, move: Move) -> None:
+    def play(self, move: PlannedAttack) -> None:
         """Attack everyone, or else ever wider bands of the likeliest until one yields nothing."""
         if move.everyone:
             self.finish(move)
@@ -152,9 +154,7 @@ class Siege:
         examples = self._likeliest(survivors, min(max(math.ceil(total / 10), 2), 64))
         # A random few stand for the examples whose margins say nothing.
         others = survivors.index_fill(0, examples, False)
-        examples = torch.cat(
-            [examples, self.campaign.sample(others, min(math.ceil(total / 30), 32))]
-        )
+        examples = torch.cat([examples, self.runner.sample(others, min(math.ceil(total / 30), 32))])
         tried = 0
         for band in count(1):
             stage = self._run(f"{move.name}, band {band}", move, examples)
@@ -163,26 +163,26 @@ class Siege:
             tried += len(stage.examples.unique())
             examples = self._likeliest(self._untried(move), tried)
 
-    def finish(self, move: Move) -> None:
+    def finish(self, move: PlannedAttack) -> None:
         """Attack every survivor that this move has not yet tried."""
         if not move.sequel_of or any(stage.broke.any() for stage in self._stages(move.sequel_of)):
             self._run(move.name, move, self._untried(move).nonzero()[:, 0])
 
-    def _untried(self, move: Move) -> Tensor:
+    def _untried(self, move: PlannedAttack) -> Tensor:
         untried = self.survivors
         for stage in self._stages(move):
             untried[stage.examples] = False
         return untried
 
-    def _stages(self, move: Move) -> list[Stage]:
-        stages = self.campaign.state.stages
+    def _stages(self, move: PlannedAttack) -> list[Stage]:
+        stages = self.runner.state.stages
         return [stage for name, stage in stages.items() if move_of(name) == move.name]
 
     def _likeliest(self, among: Tensor, most: int) -> Tensor:
         """Rank by the margin left, both as it is and as a share of the clean margin."""
         examples = among.nonzero()[:, 0]
-        left = self.campaign.state.margins[examples]
-        share = left / self.campaign.clean.margins[examples].clamp_min(1e-30)
+        left = self.runner.state.margins[examples]
+        share = left / self.runner.clean.margins[examples].clamp_min(1e-30)
         first, second = (key.argsort(stable=True).argsort() for key in (left, share))
         return examples[first.minimum(second).argsort(stable=True)[:most]]
 
@@ -190,8 +190,8 @@ class Siege:
         targets = self.rivals[examples, skipped : skipped + most]
         return examples[:, None].expand_as(targets)[targets >= 0], targets[targets >= 0]
 
-    def _run(self, name: str, move: Move, examples: Tensor) -> Stage:
+    def _run(self, name: str, move: PlannedAttack, examples: Tensor) -> Stage:
         targets = None
         if move.attack.targets:
             examples, targets = self._aim(examples, move.attack.targets, move.skipped)
-        return self.campaign.run(name, move.attack, examples, targets=targets, start=move.start)
+        return self.runner.run(name, move.attack, examples, targets=targets, start=move.start)

@@ -13,8 +13,8 @@ from torch import Tensor
 from margrave.auditing.tensor_files import Rows, read_into, row_slices
 from margrave.core.errors import MargraveError
 from margrave.core.tensors import raw_bytes
-from margrave.core.threat import Threat
 from margrave.data.split import Split
+from margrave.threats.threat import Threat
 
 BYTES_IN_MEMORY = 2**25
 

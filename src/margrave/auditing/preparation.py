@@ -1,4 +1,4 @@
-"""From a model and examples to a campaign that is ready to run."""
+"""From a model and examples to a runner that is ready to run."""
 
 from dataclasses import replace
 
@@ -8,17 +8,17 @@ from torch import Tensor, nn
 from margrave.attacks.losses import margins
 from margrave.attacks.oracle import Oracle
 from margrave.auditing.batching import by_batch, fitting_batch_size, fitting_wave, shrink
-from margrave.auditing.campaign import Campaign
 from margrave.auditing.inspection import Traits, inspect
 from margrave.auditing.points import Points, distances
+from margrave.auditing.runner import AttackRunner
 from margrave.auditing.state import Clean, State
 from margrave.auditing.tensor_files import row_slices
 from margrave.core.collectives import gather, world_size
 from margrave.core.devices import in_smaller_batches, seed_model
 from margrave.core.errors import InputError
-from margrave.core.judging import count_classes, logits_of, placement, to_model
-from margrave.core.threat import Effort, Threat
+from margrave.core.evaluation import count_classes, logits_of, placement, to_model
 from margrave.data.split import Split
+from margrave.threats.threat import Effort, Threat
 
 # The model is inspected on this many examples, or on as few as the least where they are large.
 MOST_INSPECTED, LEAST_INSPECTED, INSPECTED_VALUES = 64, 8, 2**24
@@ -32,7 +32,7 @@ def prepare(
     effort: Effort,
     seed: int,
     batch_size: int | None,
-) -> tuple[Campaign, Traits]:
+) -> tuple[AttackRunner, Traits]:
     """Check the input, inspect the model, and classify the clean examples."""
     device, dtype = placement(model)
     points = Points(split, threat, _type_of_points(split, threat, dtype))
@@ -65,7 +65,7 @@ def prepare(
     state = State.at_first(points, clean, correct)
     wave = min(gather(fitting_wave(judge.batch_size or 1, first))) * world_size()
     found = Clean(classes, predictions, correct, clean)
-    return Campaign(split, threat, judge, guide, found, state, seed, device, wave), traits
+    return AttackRunner(split, threat, judge, guide, found, state, seed, device, wave), traits
 
 
 def _type_of_points(split: Split, threat: Threat, dtype: torch.dtype | None) -> torch.dtype:

@@ -6,8 +6,8 @@ from torch import Tensor
 from margrave.attacks.apgd import APGD
 from margrave.attacks.scheduled import Plain
 from margrave.attacks.square import Noise
-from margrave.auditing.campaign import Campaign
 from margrave.auditing.plan import SHORT
+from margrave.auditing.runner import AttackRunner
 
 ONE_STEP, NOISE, PLAIN = "FGSM", "Random noise", "Plain PGD"
 SWEEP, HUGE = "Other radii", "A huge radius"
@@ -15,52 +15,52 @@ FACTORS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 4.0)
 SAMPLE = 128
 
 
-def try_weak_attacks(campaign: Campaign, certified: Tensor) -> None:
+def try_weak_attacks(runner: AttackRunner, certified: Tensor) -> None:
     """Try two attacks that should never win on survivors, and plain PGD on broken examples too."""
-    survivors = campaign.sample(~campaign.state.broken & ~certified, SAMPLE)
-    campaign.run(ONE_STEP, Plain(steps=1), survivors, unaided=True)
-    campaign.run(NOISE, Noise(queries=20), survivors)
-    sample = campaign.sample(campaign.correct & ~certified, SAMPLE)
-    radii = torch.full((len(sample),), campaign.threat.radius, dtype=torch.float64)
-    campaign.run(PLAIN, Plain(), sample, radii=radii, unaided=True)
+    survivors = runner.sample(~runner.state.broken & ~certified, SAMPLE)
+    runner.run(ONE_STEP, Plain(steps=1), survivors, unaided=True)
+    runner.run(NOISE, Noise(queries=20), survivors)
+    sample = runner.sample(runner.correct & ~certified, SAMPLE)
+    radii = torch.full((len(sample),), runner.threat.radius, dtype=torch.float64)
+    runner.run(PLAIN, Plain(), sample, radii=radii, unaided=True)
 
 
-def try_other_radii(campaign: Campaign, proved: Tensor) -> None:
+def try_other_radii(runner: AttackRunner, proved: Tensor) -> None:
     """Attack one sample afresh at several radii, except within the radii ``proved``."""
-    sample = campaign.sample(campaign.correct, SAMPLE)
-    radii = campaign.threat.radius * torch.tensor(FACTORS, dtype=torch.float64)
+    sample = runner.sample(runner.correct, SAMPLE)
+    radii = runner.threat.radius * torch.tensor(FACTORS, dtype=torch.float64)
     examples, radii = sample.repeat(len(radii)), radii.repeat_interleave(len(sample))
     unproved = radii > proved[examples]
-    campaign.run(SWEEP, SHORT, examples[unproved], radii=radii[unproved], start="input")
+    runner.run(SWEEP, SHORT, examples[unproved], radii=radii[unproved], start="input")
 
 
-def try_a_huge_radius(campaign: Campaign) -> None:
+def try_a_huge_radius(runner: AttackRunner) -> None:
     """Give each example a ball that surely holds a wrong answer: an input of another class."""
-    everyone = torch.ones_like(campaign.correct)
-    pool, examples = campaign.sample(everyone, SAMPLE), campaign.sample(campaign.correct, 32)
-    predictions = campaign.clean.predictions
+    everyone = torch.ones_like(runner.correct)
+    pool, examples = runner.sample(everyone, SAMPLE), runner.sample(runner.correct, 32)
+    predictions = runner.clean.predictions
     differs = predictions[examples, None] != predictions[pool]
     examples, others = examples[differs.any(1)], pool[differs[differs.any(1)].byte().argmax(1)]
     radii = torch.zeros(len(examples), dtype=torch.float64)
     for job, pair in enumerate(torch.stack([examples, others], 1)):
-        radii[job] = 2 * float(campaign.threat.size(campaign.split.batch(pair)[0].diff(dim=0)))
+        radii[job] = 2 * float(runner.threat.size(runner.split.batch(pair)[0].diff(dim=0)))
     attack = APGD(steps=30, loss="margin")
-    campaign.run(HUGE, attack, examples, targets=predictions[others], radii=radii, start="input")
+    runner.run(HUGE, attack, examples, targets=predictions[others], radii=radii, start="input")
 
 
-def accuracy_curve(campaign: Campaign, proved: Tensor) -> list[tuple[float, float]]:
+def accuracy_curve(runner: AttackRunner, proved: Tensor) -> list[tuple[float, float]]:
     """Return (radius, attacked accuracy) pairs: exact at 0 and at the threat, else estimated.
 
     At another radius, the sample speaks only for the examples whose fate is unknown there.
     """
-    state, threat, total = campaign.state, campaign.threat, len(campaign.correct)
-    curve = [(0.0, int(campaign.correct.sum()) / total)]
+    state, threat, total = runner.state, runner.threat, len(runner.correct)
+    curve = [(0.0, int(runner.correct.sum()) / total)]
     if SWEEP not in state.stages:
         return curve
     sampled = torch.zeros_like(state.broken).index_fill(0, state.stages[SWEEP].examples, True)
     for factor in FACTORS:
         radius = factor * threat.radius
-        standing = campaign.correct if factor < 1 else ~state.broken
+        standing = runner.correct if factor < 1 else ~state.broken
         unknown = standing & (radius > proved) & (state.broken | (factor > 1))
         fallen = (state.distances <= radius)[unknown & sampled]
         lost = int(unknown.sum()) * float(fallen.double().mean()) if len(fallen) else 0.0

@@ -14,7 +14,7 @@ from margrave.auditing.points import BuiltOnUse
 from margrave.auditing.tensor_files import Rows, write_streamed
 from margrave.certificates.record import Certificate
 from margrave.core.figures import ROUNDINGS, percent
-from margrave.core.threat import Effort, Threat
+from margrave.threats.threat import Effort, Threat
 
 VERSION = 2
 

@@ -8,30 +8,30 @@ from torch import Tensor, nn
 
 from margrave.attacks.apgd import APGD
 from margrave.attacks.losses import margins
-from margrave.auditing.campaign import Campaign
+from margrave.auditing.runner import AttackRunner
 from margrave.core.devices import is_out_of_memory
 from margrave.core.errors import SoundnessError
-from margrave.core.judging import logits_of, to_model
-from margrave.core.threat import Threat
+from margrave.core.evaluation import logits_of, to_model
 from margrave.data.split import Split
+from margrave.threats.threat import Threat
 
 INSIDE = "Inside certified radii"
 NARROWEST, RANDOM = 24, 8
 
 
-def attack_certified(campaign: Campaign, certified: Tensor, proved: Tensor) -> None:
+def attack_certified(runner: AttackRunner, certified: Tensor, proved: Tensor) -> None:
     """Attack certified examples just inside their own radius, those nearest the threat first."""
-    candidates = (proved > 0) & campaign.correct
+    candidates = (proved > 0) & runner.correct
     examples = (candidates & certified if certified.any() else candidates).nonzero()[:, 0]
-    nearest = examples[(proved[examples] - campaign.threat.radius).abs().argsort(stable=True)]
-    examples = torch.cat([nearest[:NARROWEST], campaign.sample(candidates, RANDOM)]).unique()
+    nearest = examples[(proved[examples] - runner.threat.radius).abs().argsort(stable=True)]
+    examples = torch.cat([nearest[:NARROWEST], runner.sample(candidates, RANDOM)]).unique()
     # An infinite radius is tried as far as floats can follow.
-    radii = proved[examples].nan_to_num(posinf=1e4 * max(campaign.threat.radius, 1)) * (1 - 1e-6)
-    campaign.run(INSIDE, APGD(steps=30, loss="margin"), examples, radii=radii, start="input")
+    radii = proved[examples].nan_to_num(posinf=1e4 * max(runner.threat.radius, 1)) * (1 - 1e-6)
+    runner.run(INSIDE, APGD(steps=30, loss="margin"), examples, radii=radii, start="input")
 
 
 @dataclass
-class Referee:
+class SoundnessCheck:
     """Holds each wrong answer against the radius ``proved`` for the example's label."""
 
     model: nn.Module

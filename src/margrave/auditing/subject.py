@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from margrave.core.identity import model_difference, model_identity
-from margrave.core.threat import Threat, box_name
 from margrave.data.identity import examples_identity
 from margrave.data.split import Split
+from margrave.threats.threat import Threat, box_name
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ import torch
 from torch import nn
 
 from margrave.certificates.radii import Prover
+from margrave.core.evaluation import placement
 from margrave.core.figures import significant
-from margrave.core.judging import placement
 from margrave.core.precision import reduced_precision
 from margrave.graph.decision import SIGMOIDS
 from margrave.graph.maps import Fourier
 from margrave.graph.operators import Affine, Curve, Softmax
-from margrave.lipschitz.bound import Bound
+from margrave.proofs.lipschitz.bound import Bound
 
 
 def vacuous_bound(prover: Prover, bound: Bound, best: float) -> str:

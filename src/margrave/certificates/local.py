@@ -12,13 +12,13 @@ from margrave.certificates.radii import Prover
 from margrave.certificates.record import UNPROVED, Certificate
 from margrave.core import collectives
 from margrave.core.devices import in_smaller_batches
-from margrave.core.judging import placement
+from margrave.core.evaluation import placement
 from margrave.core.progress import progress
 from margrave.data.split import Split
 from margrave.graph.rounding import UNIT
-from margrave.relaxation.ball import Ball
-from margrave.relaxation.margins import Method, margin_changes
-from margrave.relaxation.ranges import Surveyor
+from margrave.proofs.ball import Ball
+from margrave.proofs.crown.intermediate_bounds import IntermediateBounds
+from margrave.proofs.margins import Method, margin_changes
 
 ENTRIES_AT_ONCE = 2**21
 # The global bound is near an example when it proves this share of the threat's radius.
@@ -63,7 +63,7 @@ class LocalProver:
 
     def __init__(self, prover: Prover, split: Split, certificate: Certificate) -> None:
         self.prover, self.split, self.certificate = prover, split, certificate
-        self.surveyor = Surveyor(prover.analysis)
+        self.surveyor = IntermediateBounds(prover.analysis)
         self.open_classes = certificate.open_classes
         self.method = list(certificate.method)
         self.warnings = list(certificate.warnings)

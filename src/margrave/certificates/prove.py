@@ -22,14 +22,14 @@ from margrave.core import collectives
 from margrave.core.baselines import baseline_warnings
 from margrave.core.devices import in_smaller_batches
 from margrave.core.errors import InputError
+from margrave.core.evaluation import judging
 from margrave.core.identity import model_identity
-from margrave.core.judging import judging
 from margrave.core.progress import progress
-from margrave.core.threat import Effort, Threat, check_effort, check_threat
 from margrave.data.identity import examples_identity
 from margrave.data.seen import seen_warnings
 from margrave.data.split import Split, as_split
-from margrave.lipschitz.bound import bound_of
+from margrave.proofs.lipschitz.bound import bound_of
+from margrave.threats.threat import Effort, Threat, check_effort, check_threat
 
 
 def certify(

@@ -8,17 +8,17 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from margrave.core.judging import judging, to_model
+from margrave.core.evaluation import judging, to_model
 from margrave.core.outputs import head_of, outputs_of
 from margrave.core.ranges import Ranges
-from margrave.core.threat import Threat
 from margrave.graph.capture import capture, check_agreement
 from margrave.graph.decision import Decision, decision, own_scores
 from margrave.graph.folding import folded
 from margrave.graph.rounding import UNIT, lengths, up
-from margrave.lipschitz.analysis import Analysis, Granularity, Method
-from margrave.lipschitz.evaluation import Arithmetic, evaluation_errors
-from margrave.lipschitz.pairs import MOST_CLASSES_TABLED, PairsByRow, scaled
+from margrave.proofs.lipschitz.analysis import Analysis, Granularity, Method
+from margrave.proofs.lipschitz.evaluation import Arithmetic, evaluation_errors
+from margrave.proofs.lipschitz.pairs import MOST_CLASSES_TABLED, PairsByRow, scaled
+from margrave.threats.threat import Threat
 
 ENTRIES_AT_ONCE = 2**21
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from margrave.core.errors import InputError
 from margrave.core.figures import percent
 from margrave.core.files import check_version
-from margrave.core.threat import Threat
-from margrave.lipschitz.bound import Bound, Entry
+from margrave.proofs.lipschitz.bound import Bound, Entry
+from margrave.threats.threat import Threat
 
 VERSION = 2
 GLOBAL, UNPROVED = "global", "none"

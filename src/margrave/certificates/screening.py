@@ -12,7 +12,7 @@ from margrave.certificates.record import Certificate
 from margrave.core import collectives
 from margrave.core.devices import in_smaller_batches
 from margrave.core.errors import MargraveWarning
-from margrave.core.judging import judging, logits_of, placement, to_model
+from margrave.core.evaluation import judging, logits_of, placement, to_model
 from margrave.core.progress import progress
 from margrave.data.split import Split
 

@@ -24,7 +24,7 @@ def audit(
     as_json: flags.Json = False,
 ) -> None:
     """Attack the model, to find a ceiling on its accuracy within the threat's radius."""
-    from margrave.cli.judging import judge_for, model_source, read_request, read_subject
+    from margrave.cli.request import judge_for, model_source, read_request, read_subject
 
     flags.check_requirement(require)
     request = read_request(sets, data=data, norm=norm, radius=radius, limit=limit, effort=effort)

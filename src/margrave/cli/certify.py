@@ -23,7 +23,7 @@ def certify(
     as_json: flags.Json = False,
 ) -> None:
     """Prove a floor under the accuracy within the threat's radius."""
-    from margrave.cli.judging import judge_for, model_source, read_request, read_subject
+    from margrave.cli.request import judge_for, model_source, read_request, read_subject
 
     flags.check_requirement(require)
     uses = ("data.", "threat.", "certify.")

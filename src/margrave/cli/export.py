@@ -28,13 +28,13 @@ def export(
     as_json: flags.Json = False,
 ) -> None:
     """Write a file that runs without margrave, and check that it gives the same logits."""
-    from margrave.cli.judging import read_request, read_subject
+    from margrave.cli.request import read_request, read_subject
     from margrave.core.progress import note
-    from margrave.core.threat import box_name, unit_name
     from margrave.core.writable import check_writable
     from margrave.data.options import listed
     from margrave.exporting.files import UNIT_BALL, format_of, write_export
     from margrave.exporting.radius import CAVEAT
+    from margrave.threats.threat import box_name, unit_name
 
     format_of(out)
     check_writable(out, "export", inputs=[model, weights, data])

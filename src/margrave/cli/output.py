@@ -62,7 +62,7 @@ def conclude(
 
 
 def _lines(result: Mapping[str, Any]) -> list[str]:
-    from margrave.core.threat import box_name
+    from margrave.threats.threat import box_name
 
     threat = f"{result['norm']} radius {result['radius']:.4g}, in {result['units']}"
     rows = {

@@ -56,7 +56,7 @@ def predict(
     if os.environ.get("LOCAL_RANK", "0") == "0":  # Importing PyTorch alone takes seconds.
         print(printable(f"Opening {model}"), file=sys.stderr, flush=True)
 
-    from margrave.cli.judging import read_request, read_subject, threat_for
+    from margrave.cli.request import read_request, read_subject, threat_for
     from margrave.core.collectives import on_main
     from margrave.core.progress import note
     from margrave.runs.predictions import predictions, read_inputs
@@ -103,7 +103,7 @@ def _write(out: Path, result: dict[str, Any]) -> None:
 
 
 def _csv(result: dict[str, Any]) -> str:
-    from margrave.core.threat import box_name
+    from margrave.threats.threat import box_name
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
@@ -121,7 +121,7 @@ def _as_text(cell: str) -> str:
 
 
 def _table(result: dict[str, Any]) -> list[str]:
-    from margrave.core.threat import box_name
+    from margrave.threats.threat import box_name
 
     radius = f"Certified {result['norm']} radius, in {result['units']} ({box_name(result['box'])})"
     rows = [("Input", "Class", radius)]

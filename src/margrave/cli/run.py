@@ -27,7 +27,7 @@ def run(
     from margrave.cli.planning import overrides_of, plan_training
     from margrave.core.devices import choose_device
     from margrave.runs.folder import default_folder
-    from margrave.runs.whole import train_and_judge
+    from margrave.runs.pipeline import train_and_judge
 
     flags.check_requirement(require)
     choose_device(device)

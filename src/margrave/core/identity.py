@@ -23,7 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from margrave.core.contents import contents, digest, is_users, tensor_contents
 from margrave.core.devices import seed_model
-from margrave.core.judging import judging, placement, to_model
+from margrave.core.evaluation import judging, placement, to_model
 
 # Through these, values reach Python, which may then take a branch that the pass does not show.
 _READS_VALUES = {

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from margrave import __version__
 from margrave.certificates.radii import Prover
 from margrave.core.errors import InputError, MargraveError, UnboundedError
+from margrave.core.evaluation import broken_weight, count_classes, judging, placement
 from margrave.core.files import replacing, to_json
-from margrave.core.judging import broken_weight, count_classes, judging, placement
 from margrave.core.outputs import as_rows, head_of, output_tensor
-from margrave.core.threat import ScaleSource, Threat
 from margrave.core.writable import check_writable
 from margrave.data.seen import shipped_record
 from margrave.exporting import onnx, program
@@ -29,6 +28,7 @@ from margrave.exporting.freezing import frozen, replace_fourier_layers
 from margrave.exporting.radius import WithRadius, constants
 from margrave.graph.tracing import quietly
 from margrave.models.foreign.about import About
+from margrave.threats.threat import ScaleSource, Threat
 
 FORMATS: dict[str, Any] = {".onnx": onnx, ".pt2": program}
 UNIT_BALL = Threat("l2", 1.0)

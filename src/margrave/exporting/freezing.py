@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from margrave.core import fourier
 from margrave.core.errors import InputError, UnboundedError
+from margrave.graph import fourier
 from margrave.graph.tracing import result_of, stored_values, trace
 
 FOURIER_KINDS = {

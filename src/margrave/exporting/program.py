@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from margrave.core import fourier
 from margrave.exporting.freezing import FrozenFourier
+from margrave.graph import fourier
 from margrave.models.foreign.about import KEY
 
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from margrave.certificates.caveats import saturating_head
 from margrave.certificates.radii import Prover
+from margrave.core.evaluation import judging
 from margrave.core.heads import SCALES, SQUASHES, Intercept, Squash, with_class_zero
-from margrave.core.judging import judging
 from margrave.core.outputs import output_tensor
 from margrave.graph.operators import Softmax
-from margrave.lipschitz.bound import bound_of
+from margrave.proofs.lipschitz.bound import bound_of
 
 MOST_CLASSES_LISTED = 256
 CAVEAT = (

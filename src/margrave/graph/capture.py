@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from margrave.core.errors import InputError, UnboundedError
-from margrave.core.judging import broken_weight, judging, to_model
+from margrave.core.evaluation import broken_weight, judging, to_model
 from margrave.core.outputs import output_tensor
 from margrave.graph.fidelity import witnessed
 from margrave.graph.frozen import Graph

@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from margrave.core.caching import fresh_weights
-from margrave.core.judging import explaining_failure
+from margrave.core.evaluation import explaining_failure
 from margrave.graph import refusals, state
 from margrave.graph.batches import batch_obstacles, untried_size
 from margrave.graph.nodes import FORWARD, name_of

@@ -63,7 +63,7 @@ class Graph:
         return readers
 
     @cached_property
-    def waists(self) -> frozenset[int]:
+    def cut_nodes(self) -> frozenset[int]:
         """The nodes through which every path from the input to the output passes."""
         found, furthest = set(), 0
         for index, readers in enumerate(self.readers):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from margrave.core import fourier
+from margrave.graph import fourier
 from margrave.graph.rounding import gamma, product, up
 
 Entrywise = Callable[[Tensor], Tensor]
@@ -169,7 +169,7 @@ class Dense(LinearMap):
 
 @dataclass(frozen=True, eq=False)
 class Fourier(LinearMap):
-    """The operators of ``core.fourier``: a reflection across ``matrices``, or a product by them."""
+    """An operator of ``graph.fourier``: a reflection across ``matrices``, or their product."""
 
     matrices: Tensor
     window: fourier.Window

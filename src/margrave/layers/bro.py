@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from margrave.core import fourier
 from margrave.core.caching import cached
 from margrave.core.capturing import is_captured
 from margrave.core.checks import check_choice
 from margrave.core.errors import InputError
 from margrave.core.precision import full_precision
+from margrave.graph import fourier
 from margrave.layers.autodiff import is_transformed
 from margrave.layers.base import CONVOLUTIONS, DENSE_LAYERS, Convolution, Dense, resized
 from margrave.layers.orthogonalizers import cholesky

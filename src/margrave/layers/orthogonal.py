@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from margrave.core import fourier
 from margrave.core.capturing import is_captured
+from margrave.graph import fourier
 from margrave.layers import orthogonalizers
 from margrave.layers.base import (
     CONVOLUTIONS,

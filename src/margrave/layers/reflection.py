@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from margrave.core.fourier import Window, reflect
 from margrave.core.precision import full_precision
+from margrave.graph.fourier import Window, reflect
 from margrave.layers.autodiff import is_plain_backward
 from margrave.layers.orthogonalizers import orthonormal_rows, widened
 from margrave.layers.spectra import Symbol, bands, half_spectrum
@@ -26,7 +26,7 @@ Watcher = Callable[[slice, Tensor, Tensor], None]
 
 
 def orthonormal_basis(kernel: Tensor, window: Window, weight_type: torch.dtype) -> Tensor:
-    """Return the Q of ``core.fourier.reflect`` by operators that differentiate to any order."""
+    """Return the Q of ``graph.fourier.reflect`` by operators that differentiate to any order."""
     columns = Symbol.of(widened(kernel), half_spectrum(window.grid))[:]
     basis = orthonormal_rows(columns.mT, kernel_ridge(widened(kernel))).mT
     return torch.view_as_real(basis).to(weight_type, memory_format=torch.contiguous_format)

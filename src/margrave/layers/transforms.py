@@ -12,7 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from margrave.core.fourier import Window
+from margrave.graph.fourier import Window
 from margrave.layers.spectra import half_spectrum
 
 # Up to this many pixels, one product over both axes beats two thin ones.

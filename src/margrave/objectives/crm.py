@@ -10,7 +10,7 @@ from torch import Tensor
 from margrave.core.checks import check_choice, check_count, check_range
 from margrave.core.errors import InputError
 from margrave.core.tensors import precise
-from margrave.lipschitz.estimates.estimator import Granularity, Method
+from margrave.estimates.estimator import Granularity, Method
 from margrave.objectives.step import TERMS, Step
 
 Form = Literal["soft", "hard", "linear"]

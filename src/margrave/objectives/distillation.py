@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from margrave.attacks.losses import pick
 from margrave.core.checks import check_range
 from margrave.core.errors import InputError
-from margrave.core.judging import count_classes, evaluation_mode, placement
+from margrave.core.evaluation import count_classes, evaluation_mode, placement
 from margrave.core.outputs import unsquashed_logits
 from margrave.objectives.adversarial import divergence
 from margrave.objectives.step import TERMS, Step

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from margrave.attacks.batch import ActiveBatch, ascend
 from margrave.attacks.losses import Trial
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.pgd import start_points
-from margrave.attacks.pursuit import Pursuit, ascend
 from margrave.attacks.region import Region
 from margrave.core.caching import constant_weights
 from margrave.core.checks import check_count, check_range
-from margrave.core.judging import evaluation_mode
+from margrave.core.evaluation import evaluation_mode
 from margrave.core.outputs import unsquashed_logits
 from margrave.objectives.step import TERMS, Step
 
@@ -59,7 +59,7 @@ class LLR:
             region = Region(step.inputs, step.threat)
             with constant_weights():
                 points = ascend(
-                    Pursuit(Oracle(step.model), region, step.labels),
+                    ActiveBatch(Oracle(step.model), region, step.labels),
                     start_points(region, "uniform", step.generator),
                     [(gap, 2.5 / self.steps)] * self.steps,
                 ).points

@@ -14,12 +14,12 @@ from margrave.attacks.base import Attack
 from margrave.attacks.pgd import PGD
 from margrave.core.caching import weights_for_one_step
 from margrave.core.errors import InputError, MargraveWarning
-from margrave.core.judging import judging
-from margrave.core.threat import Threat
+from margrave.core.evaluation import judging
+from margrave.estimates import Estimate, Estimator
 from margrave.layers.base import Constrained
-from margrave.lipschitz.estimates import Estimate, Estimator
 from margrave.objectives.fit import Fit
 from margrave.objectives.step import TERMS, Progress, Step, Term
+from margrave.threats.threat import Threat
 
 
 class Objective:

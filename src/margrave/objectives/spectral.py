@@ -13,7 +13,7 @@ from torch import Generator, Tensor, nn
 from margrave.core.checks import check_choice
 from margrave.core.errors import InputError
 from margrave.core.precision import full_precision
-from margrave.layers.attention.layouts import Projection, find_attention
+from margrave.layers.attention import Projection, find_attention
 from margrave.objectives.step import TERMS, Step
 
 Blocks = Literal["head", "matrix", "reference"]

@@ -10,11 +10,11 @@ from torch import Generator, Tensor, nn
 from margrave.attacks.base import Attack
 from margrave.core.caching import constant_weights
 from margrave.core.errors import InputError
-from margrave.core.judging import evaluation_mode
+from margrave.core.evaluation import evaluation_mode
 from margrave.core.outputs import unsquashed_logits
 from margrave.core.registry import Registry
-from margrave.core.threat import Threat
-from margrave.lipschitz.estimates import Estimate
+from margrave.estimates import Estimate
+from margrave.threats.threat import Threat
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from margrave.analysis.low_rank import condition_metrics, weight_layers
 from margrave.core.errors import InputError
 from margrave.core.precision import full_precision
-from margrave.layers.low_rank.diagnostics import condition_metrics, weight_layers
 from margrave.optim.registry import OPTIMIZERS
 
 Group = dict[str, Any]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from margrave.core.errors import InputError
-from margrave.core.threat import Threat
 from margrave.data.split import Data, Split
 from margrave.recipes.schema import Box
+from margrave.threats.threat import Threat
 
 VALUES_PER_BATCH = 2**22
 # A box this many times as wide as the range of 8-bit images was meant in other units.

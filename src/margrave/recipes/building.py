@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from margrave.attacks.base import ATTACKS
 from margrave.core.errors import InputError
 from margrave.core.registry import checked_options
-from margrave.core.threat import Threat
 from margrave.data.loading import load_data
 from margrave.data.split import Data
 from margrave.layers.low_rank.convert import to_low_rank
@@ -20,6 +19,7 @@ from margrave.optim.registry import OPTIMIZERS
 from margrave.recipes.boxes import with_box
 from margrave.recipes.reading import terms_of
 from margrave.recipes.schema import Recipe
+from margrave.threats.threat import Threat
 
 Loader = Callable[[str], nn.Module]
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from margrave.core.errors import InputError
-from margrave.core.threat import unit_name
 from margrave.data.loading import moments
 from margrave.data.split import Data
 from margrave.recipes.overrides import UNSET, flattened, overridden
 from margrave.recipes.reading import checked_recipe, foreign_options, terms_of
 from margrave.recipes.schema import VERSION, Recipe
+from margrave.threats.threat import unit_name
 
 SURVEYED_EXAMPLES = 5000
 # With fewer validation examples, picking the best epoch picks mostly noise.

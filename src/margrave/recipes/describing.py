@@ -17,12 +17,12 @@ from torch.optim import Optimizer
 from margrave.attacks.base import ATTACKS
 from margrave.core.errors import InputError
 from margrave.core.registry import Registry, keys_of
-from margrave.core.threat import Threat
 from margrave.data.split import Data
 from margrave.models.registry import ARCHITECTURES
 from margrave.objectives.objective import Objective
 from margrave.objectives.step import TERMS
 from margrave.optim.registry import OPTIMIZERS
+from margrave.threats.threat import Threat
 
 Tables = dict[str, Any]
 

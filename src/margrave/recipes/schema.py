@@ -13,8 +13,8 @@ from pydantic import (
 )
 
 from margrave.core.schema import Strict, with_fractions
-from margrave.core.threat import Effort, Norm
 from margrave.data.augmentation import Augmentation
+from margrave.threats.threat import Effort, Norm
 from margrave.training.settings import Settings
 
 VERSION = 1

@@ -7,8 +7,8 @@ from markupsafe import Markup
 from matplotlib import colormaps
 from matplotlib.ticker import MaxNLocator
 
+from margrave.auditing.pictures import png_text
 from margrave.core.files import check_version
-from margrave.core.pictures import png_text
 from margrave.reporting.drawing import PALETTE, log_scale, plot, render
 from margrave.reporting.entry import Record
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from margrave.auditing.intervals import confidence_interval
-from margrave.core.threat import box_name, unit_name
+from margrave.threats.threat import box_name, unit_name
 
 Record = dict[str, Any]
 

@@ -4,13 +4,12 @@ from typing import Any
 
 from torch import nn
 
+from margrave.analysis import attention, low_rank
 from margrave.auditing.record import Audit
 from margrave.core.errors import InputError
+from margrave.core.evaluation import to_model
 from margrave.core.files import read_json, write_json
-from margrave.core.judging import to_model
 from margrave.data.split import Split
-from margrave.layers.attention import analysis as attention
-from margrave.layers.low_rank import diagnostics as low_rank
 from margrave.runs.folder import RunFolder
 from margrave.runs.judgement import Case
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from margrave.core.collectives import on_main
 from margrave.core.errors import InputError
+from margrave.core.evaluation import placement
 from margrave.core.extras import require
 from margrave.core.files import write_tensors
-from margrave.core.judging import placement
 from margrave.core.progress import note
 from margrave.runs.folder import VERSION, RunFolder
 from margrave.runs.loading import load

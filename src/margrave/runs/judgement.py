@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from margrave.core.contents import digest
 from margrave.core.figures import ROUNDINGS
-from margrave.core.threat import Effort, Norm, Threat
+from margrave.threats.threat import Effort, Norm, Threat
 
 Kind = Literal["certificate", "audit"]
 Status = Literal["current", "not rechecked", "outdated"]

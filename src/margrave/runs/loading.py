@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from margrave.core.errors import InputError
+from margrave.core.evaluation import placement
 from margrave.core.files import check_version, read_tensors
-from margrave.core.judging import placement
 from margrave.layers.low_rank.convert import restore_low_rank
 from margrave.models.registry import ARCHITECTURES
 from margrave.runs.folder import VERSION, RunFolder

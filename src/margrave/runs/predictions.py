@@ -14,16 +14,16 @@ from torch import nn
 from margrave.certificates.prove import predict
 from margrave.core.devices import in_smaller_batches
 from margrave.core.errors import InputError, UnboundedError
-from margrave.core.judging import count_classes, judging, logits_of, to_model
+from margrave.core.evaluation import count_classes, judging, logits_of, to_model
 from margrave.core.progress import note, progress
 from margrave.core.registry import checked_options
 from margrave.core.text import printable
-from margrave.core.threat import Effort, ScaleSource, Threat, box_name, unit_name
 from margrave.data.loading import load_data
 from margrave.data.options import Reading, reading_options
 from margrave.data.units import LARGEST_SCALED_PIXEL
 from margrave.data.unlabelled import Unlabelled, read_unlabelled
 from margrave.runs.subject import Subject
+from margrave.threats.threat import Effort, ScaleSource, Threat, box_name, unit_name
 
 VALUES_PER_BATCH = 2**21
 LARGEST_BATCH = 256

@@ -15,9 +15,9 @@ from margrave.auditing import record as audits
 from margrave.certificates import record as certificates
 from margrave.core.errors import InputError
 from margrave.core.files import read_json, write_json
-from margrave.core.threat import Threat
 from margrave.runs.folder import RunFolder
 from margrave.runs.judgement import Case, Judgement, Kind, summary, threat_identity
+from margrave.threats.threat import Threat
 
 VERSION = 2
 

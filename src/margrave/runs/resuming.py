@@ -12,7 +12,6 @@ from torch import nn
 from margrave.core.contents import digest
 from margrave.core.errors import InputError
 from margrave.core.identity import model_identity
-from margrave.core.threat import Threat
 from margrave.data.dividing import Keyed
 from margrave.data.held_out import changes
 from margrave.data.identity import digest_of
@@ -21,6 +20,7 @@ from margrave.recipes.describing import comparable
 from margrave.recipes.overrides import flattened
 from margrave.recipes.reading import read_toml
 from margrave.runs.folder import RunFolder
+from margrave.threats.threat import Threat
 
 # These change nothing that is trained, so a resumed run may differ in them.
 _FREE_KEYS = ("certify.", "audit.", "train.checkpoint_seconds", "train.tensorboard", "data.guessed")

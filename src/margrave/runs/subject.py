@@ -13,10 +13,9 @@ from torch import Tensor, nn
 
 from margrave.core.devices import choose_device
 from margrave.core.errors import InputError
-from margrave.core.judging import count_classes
+from margrave.core.evaluation import count_classes
 from margrave.core.registry import checked_options
 from margrave.core.tensors import raw_bytes
-from margrave.core.threat import ScaleSource, Threat
 from margrave.data.dividing import Files, Keyed, divide
 from margrave.data.framing import Framing
 from margrave.data.loading import (
@@ -38,6 +37,7 @@ from margrave.runs.loading import load
 from margrave.runs.own_data import SPLIT_OPTIONS, Training
 from margrave.runs.results import Results
 from margrave.runs.resuming import labelled_digest
+from margrave.threats.threat import ScaleSource, Threat
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,9 @@ from margrave.reporting.sweep import COUNTS, FIGURES, write_sweep_page
 from margrave.runs.folder import RunFolder
 from margrave.runs.judgement import unequal_counts_warning
 from margrave.runs.loading import load
+from margrave.runs.pipeline import train_and_judge
 from margrave.runs.rehearsal import rehearse
 from margrave.runs.training import check_unchanged
-from margrave.runs.whole import train_and_judge
 
 # Version 1 did not say which weights and data a run's figures belong to, so it is judged again.
 VERSION = 2

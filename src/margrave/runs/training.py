@@ -14,10 +14,9 @@ from torch.optim import Optimizer
 
 from margrave.core.devices import choose_device
 from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.evaluation import placement
 from margrave.core.extras import require
-from margrave.core.judging import placement
 from margrave.core.schema import validated
-from margrave.core.threat import Threat, check_threat
 from margrave.data.augmentation import Augmentation
 from margrave.data.dividing import Keyed, with_validation
 from margrave.data.labels import numbered
@@ -36,6 +35,7 @@ from margrave.runs.fitting import fit_in
 from margrave.runs.folder import RunFolder
 from margrave.runs.loading import load
 from margrave.runs.resuming import Plan, check_same, training_identity
+from margrave.threats.threat import Threat, check_threat
 from margrave.training.batches import Source
 from margrave.training.loop import History, Trainer
 from margrave.training.settings import Settings

@@ -9,9 +9,9 @@ from torch import Generator, Tensor
 
 from margrave.core import collectives
 from margrave.core.errors import InputError
-from margrave.core.threat import Threat
 from margrave.data.augmentation import DRAWS, Augmentation
 from margrave.data.split import Split
+from margrave.threats.threat import Threat
 from margrave.training.settings import Settings
 
 MOST_BYTES_ON_THE_DEVICE = 2**30

@@ -14,14 +14,14 @@ from torch.optim import Optimizer
 from margrave.core import collectives
 from margrave.core.devices import is_out_of_memory, own_random_state
 from margrave.core.errors import InputError, MargraveError
+from margrave.core.evaluation import count_classes, to_model
 from margrave.core.interrupts import Interrupted, deferred_signals
-from margrave.core.judging import count_classes, to_model
 from margrave.core.memory import keep_freed_memory
 from margrave.core.progress import note, progress
-from margrave.core.threat import Threat
 from margrave.data.split import Split
 from margrave.objectives.objective import Objective
 from margrave.objectives.step import Progress
+from margrave.threats.threat import Threat
 from margrave.training.batches import Batches, Source
 from margrave.training.checkpoints import Checkpoints
 from margrave.training.settings import Settings

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from margrave.core import collectives
 from margrave.core.devices import seed_model
 from margrave.core.errors import TrainingError
-from margrave.core.threat import Threat
 from margrave.objectives.objective import Objective
 from margrave.objectives.step import Progress
+from margrave.threats.threat import Threat
 from margrave.training.batches import Batch, Batches, seed_for
 from margrave.training.settings import Settings
 

@@ -7,11 +7,11 @@ from torch import Generator, Tensor, nn
 
 from margrave.attacks.pgd import PGD
 from margrave.core import collectives
-from margrave.core.judging import judging, logits_of, to_model
+from margrave.core.evaluation import judging, logits_of, to_model
 from margrave.core.outputs import unsquashed_logits
-from margrave.core.threat import Threat
 from margrave.data.split import Split
-from margrave.lipschitz.estimates import Estimator
+from margrave.estimates import Estimator
+from margrave.threats.threat import Threat
 
 # Never the training adversary: one that stops early would flatter the model.
 FULL_ATTACK = PGD(steps=20, loss="margin")

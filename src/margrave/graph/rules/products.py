@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from margrave.core.fourier import centred
 from margrave.core.tensors import per_axis
 from margrave.graph.convolutions import Convolution
+from margrave.graph.fourier import centred
 from margrave.graph.maps import Dense, Fourier
 from margrave.graph.operators import Affine
 from margrave.graph.rules.arithmetic import affine

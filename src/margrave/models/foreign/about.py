@@ -7,8 +7,8 @@ from typing import Any, get_args
 
 from margrave.core.errors import InputError
 from margrave.core.files import check_version
-from margrave.core.threat import ScaleSource, Threat
 from margrave.data.framing import Framing
+from margrave.threats.threat import ScaleSource, Threat
 
 KEY = "margrave"
 # Version 2 added the keys of LATER_KEYS, which count as null in a file of version 1.

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from margrave.core.extras import require
-from margrave.core.fourier import Window, frequency_count
+from margrave.graph.fourier import Window, frequency_count
 
 FIRST_NODE = re.compile(r"(.+)/(reflect|multiply)_(\d{1,4})x(\d{1,4})_pad(\d{1,4})/0")
 # Two machines may round a sine differently in the last place.
@@ -22,7 +22,7 @@ ROUNDING = 2e-7
 
 @dataclass(frozen=True)
 class FourierLayer:
-    """``core.fourier``'s ``kind`` on the value ``source``, with the initializer ``weight``."""
+    """``graph.fourier``'s ``kind`` on the value ``source``, with the initializer ``weight``."""
 
     kind: str
     size: tuple[int, int]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from margrave.core import fourier
 from margrave.core.capturing import is_captured
 from margrave.core.errors import InputError
 from margrave.core.extras import require
+from margrave.graph import fourier
 from margrave.models.foreign.onnx.fourier import recognise
 from margrave.models.foreign.onnx.table import NEWEST_OPSETS, expect, operator
 

@@ -1,0 +1,1 @@
+"""Diagnostics of attention and of ranks, for reports and training logs."""

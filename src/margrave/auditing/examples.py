@@ -1,0 +1,84 @@
+"""A few broken examples as JSON values: pictures of images, changed features of anything else."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from margrave.auditing.pictures import png_text
+from margrave.auditing.runner import AttackRunner
+from margrave.threats.threat import Threat
+
+SHOWN, FEATURES_SHOWN = 8, 6
+
+
+def exhibits(runner: AttackRunner) -> list[dict[str, Any]]:
+    examples = (runner.correct & runner.state.broken).nonzero()[:SHOWN, 0]
+    if not len(examples):
+        return []
+    inputs, points = (
+        runner.split.batch(examples)[0].cpu().double(),
+        runner.state.points[examples],
+    )
+    predictions = runner.judge.logits(points.to(runner.device)).argmax(1).tolist()
+    sizes = runner.threat.size(points - inputs).tolist()
+    is_image = inputs.ndim == 4 and inputs.shape[1] in (1, 3)
+    return [
+        {
+            "example": example,
+            "label": int(runner.split.labels[example]),
+            "prediction": predictions[row],
+            "size": sizes[row],
+            **(
+                _pictures(inputs[row], points[row].double(), runner.threat)
+                if is_image
+                else _features(inputs[row], points[row].double(), runner)
+            ),
+        }
+        for row, example in enumerate(examples.tolist())
+    ]
+
+
+def _pictures(clean: Tensor, attacked: Tensor, threat: Threat) -> dict[str, Any]:
+    low, high = threat.limits(clean)
+    low, high = low.where(low.isfinite(), clean.min()), high.where(high.isfinite(), clean.max())
+    change = attacked - clean
+    return {
+        "pictures": {
+            "clean": _png((clean - low) / (high - low)),
+            "change": _png(0.5 + change / (2 * change.abs().max())),
+            "adversarial": _png((attacked - low) / (high - low)),
+        }
+    }
+
+
+def _png(image: Tensor) -> str:
+    pixels = (image.nan_to_num(0.5).clamp(0, 1) * 255).round().byte().permute(1, 2, 0)
+    return png_text(pixels.numpy())
+
+
+def _features(clean: Tensor, attacked: Tensor, runner: AttackRunner) -> dict[str, Any]:
+    changes = ((attacked - clean) / runner.threat.units(clean)).flatten()
+    # Rounded, so that the equal changes of an l∞ attack stay in the order of the columns.
+    sizes = torch.round(changes.abs() / changes.abs().max(), decimals=3)
+    names = runner.split.features if clean.ndim == 1 else None
+
+    def name(index: int) -> str:
+        return (
+            names[index] if names else str([int(i) for i in np.unravel_index(index, clean.shape)])
+        )
+
+    return {
+        "changed": int((changes != 0).sum()),
+        "features": [
+            {
+                "name": name(index),
+                "clean": float(clean.flatten()[index]),
+                "adversarial": float(attacked.flatten()[index]),
+                "change": float(changes[index]),
+            }
+            for index in sizes.argsort(descending=True, stable=True)[:FEATURES_SHOWN].tolist()
+            if changes[index]
+        ],
+    }

@@ -1,0 +1,159 @@
+"""Turn a command's flags into a model to judge, with its data, threat and folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from margrave.cli.planning import overrides_of
+from margrave.core.collectives import on_main
+from margrave.core.errors import InputError
+from margrave.core.evaluation import placement
+from margrave.core.identity import unchanging_models
+from margrave.core.numbers import parse_numbers
+from margrave.core.schema import Strict, validated
+from margrave.core.writable import check_writable
+from margrave.data.split import Data
+from margrave.recipes.boxes import with_box
+from margrave.recipes.overrides import overridden
+from margrave.recipes.schema import Box, CertifyTable, JudgementTable, Radius
+from margrave.runs.facts import run_facts
+from margrave.runs.folder import RunFolder, default_folder
+from margrave.runs.judge import Judge
+from margrave.runs.judgement import ModelSource
+from margrave.runs.rechecking import CHANGES, Present
+from margrave.runs.results import Results
+from margrave.runs.subject import Subject, open_subject
+from margrave.threats.threat import Norm, ScaleSource, Threat
+
+TABLES = ("data.", "threat.", "certify.", "audit.")
+
+
+class ThreatChanges(Strict):
+    norm: Norm | None = None
+    radius: Radius | None = None
+    box: Box | None = None
+
+
+class Request(Strict):
+    """The recipe keys that make sense when a trained model is judged."""
+
+    data: dict[str, Any] = Field(default_factory=dict)
+    threat: ThreatChanges = ThreatChanges()
+    certify: CertifyTable = CertifyTable()
+    audit: JudgementTable = JudgementTable()
+
+
+def read_request(sets: list[str] | None, uses: tuple[str, ...] = TABLES, **flags: Any) -> Request:
+    """``uses`` holds the beginnings of the keys that the command applies; others are refused."""
+    return validated(Request, overridden({}, overrides_of(sets, uses=uses, **flags)))
+
+
+def model_source(
+    model: str, weights: Path | None, mean: str | None, std: str | None
+) -> ModelSource:
+    path = Path(model).expanduser()
+    return ModelSource(
+        name=str(path.resolve()) if path.exists() else model,
+        weights=str(weights.expanduser().resolve()) if weights else None,
+        mean=None if mean is None else parse_numbers(mean, "--mean"),
+        std=None if std is None else parse_numbers(std, "--std"),
+    )
+
+
+def read_subject(
+    model: str, weights: Path | None, mean: str | None, std: str | None, device: str | None
+) -> Subject:
+    source = model_source(model, weights, mean, std)
+    return open_subject(model, weights=weights, mean=source.mean, std=source.std, device=device)
+
+
+def threat_for(
+    subject: Subject, request: Request, data: Data | tuple[int, ...]
+) -> tuple[Threat, ScaleSource | None]:
+    """Return the threat that was asked for, and where its scale comes from.
+
+    With no data at hand, give the shape of an input.
+    """
+    changes, loaded = request.threat, data if isinstance(data, Data) else None
+    threat, source = subject.threat(changes.norm, changes.radius, loaded), subject.scale_source
+    units = request.data.get("units")
+    if units is not None and (units == "raw") != (threat.scale is None):
+        if units not in ("raw", "std"):
+            raise InputError(f"Bad value {units!r} for data.units: give raw or std.")
+        if changes.radius is None:
+            raise InputError(
+                f"Give --radius too: data.units={units} changes the units in which the radius of "
+                f"{subject.name} counts."
+            )
+        if units == "std" and loaded is None:
+            raise InputError(f"data.units=std needs deviations, and {subject.name} stores none.")
+        scale = loaded.scale if loaded and units == "std" else None
+        threat, source = replace(threat, scale=scale), "judged"
+    return with_box(threat, changes.box, data), source
+
+
+@contextmanager
+def judge_for(
+    subject: Subject,
+    source: ModelSource,
+    request: Request,
+    out: Path | None,
+    *,
+    resume: bool,
+    overwrite: bool,
+) -> Iterator[Judge]:
+    """Yield a judge that holds its folder: ``out``, the model's own run, or a new one."""
+    options = dict(request.data)
+    data = subject.data(options.pop("source", None), options)
+    threat, scale_source = threat_for(subject, request, data)
+    model = subject.model_for(data.input_shape)
+    if subject.folder and (out is None or out.resolve() == subject.folder.path.resolve()):
+        present = Present(subject.folder, None, subject)
+    else:
+        name = Path(subject.name.replace(":", "-")).resolve().name.removesuffix(".onnx")
+        present = Present(RunFolder(out or default_folder(name, reuse=resume)), source, subject)
+    with present.folder.locked(), unchanging_models():
+        check_writable(present.folder.path / "report.html", "report")
+        present.knowing_model(model, data.input_shape)
+        if present.source:
+            facts = run_facts(data, threat) | {"scale_source": scale_source}
+            on_main(lambda: _claim(present, subject, facts, overwrite))
+        own = present.source is None and not request.data
+        yield Judge(model, data, threat, scale_source, present, own=own)
+
+
+def _claim(present: Present, subject: Subject, facts: dict[str, Any], overwrite: bool) -> None:
+    """Make the folder hold judgements of this model and no other."""
+    folder, fingerprint = present.folder, subject.fingerprint()
+    if folder.weights.exists() or any(path.exists() for path in folder.checkpoints.paths):
+        raise InputError(f"{folder.path} holds another model's training. Choose another --out.")
+    try:
+        change = _change(present, fingerprint) if folder.exists() else "weights"
+    except InputError:  # Damaged results.
+        if not overwrite:
+            raise
+        change = "weights"
+    if change is None:
+        return
+    if folder.holds_work() and not overwrite:
+        raise InputError(
+            f"{folder.path} holds results of another model: {CHANGES[change]}. "
+            "Choose another --out, or --overwrite."
+        )
+    judged = {"judged": subject.name, "fingerprint": fingerprint}
+    folder.start(None, facts | judged, placement(subject.model)[0])
+
+
+def _change(present: Present, fingerprint: str) -> str | None:
+    """Say how the model differs from the folder's. Version 1 knew only its weights."""
+    known = [each for each in Results.read(present.folder).judgements if each.weights]
+    if not known:
+        return None if present.folder.facts().get("fingerprint") == fingerprint else "weights"
+    try:
+        return present.model_change(known[-1].case, known[-1].weights or "")
+    except InputError:  # It cannot even take the inputs that the folder's model took.
+        return "graph"

@@ -1,1 +1,0 @@
-"""Attention in any library: where its weights are, and how steep it is."""

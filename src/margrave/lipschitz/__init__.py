@@ -1,1 +1,0 @@
-"""Proved Lipschitz bounds and, apart from them, estimates for training."""

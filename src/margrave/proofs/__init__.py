@@ -1,0 +1,1 @@
+"""Verifiers: sound bounds on a frozen graph."""

@@ -1,0 +1,1 @@
+"""Linear bounds: CROWN, and alpha-CROWN with its optimised slopes."""

@@ -1,0 +1,81 @@
+"""All the proved constants of one graph."""
+
+import math
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from margrave.graph.frozen import Graph
+from margrave.graph.rounding import product, up
+from margrave.proofs.lipschitz.eclipse import Ellipsoid, dense_stretches
+from margrave.proofs.lipschitz.gains import measure
+from margrave.proofs.lipschitz.linearised import Linearised
+from margrave.proofs.lipschitz.liplt import Reach, Shortcut, linear_reach, node_bounds
+from margrave.proofs.lipschitz.multipliers import residual_shortcuts
+from margrave.proofs.lipschitz.pairs import PairsByRow, backward_table, ellipsoid_table
+from margrave.proofs.lipschitz.patterns import find_shortcuts
+from margrave.proofs.lipschitz.products import Budget, measured_products
+
+Method = Literal["naive", "liplt", "eclipse", "least"]
+Granularity = Literal["pairwise", "shortcut", "per_class", "global"]
+
+USUAL_BUDGET = Budget(side=3200, operations=1.6e12)
+COMPLETE_BUDGET = Budget(side=4096, operations=5e12)
+
+
+class Analysis:
+    """Certificates use the method "least". The others exist to be compared."""
+
+    def __init__(self, graph: Graph, effort: str = "default") -> None:
+        self.graph = graph
+        self.gains = measure(graph)
+        self.shortcuts = find_shortcuts(graph, self.gains)
+        self._network = Linearised(graph, self.gains)
+        self._budget = COMPLETE_BUDGET if effort == "complete" else USUAL_BUDGET
+        self._bounds: dict[Method, list[float]] = {}
+
+    @cached_property
+    def _reach(self) -> Reach:
+        rough = linear_reach(self._network, self.shortcuts, {})
+        measured = measured_products(self._network, rough, self._budget)
+        return linear_reach(self._network, self.shortcuts, measured)
+
+    @cached_property
+    def _residual(self) -> list[Shortcut]:
+        return list(residual_shortcuts(self._network))
+
+    @cached_property
+    def _eclipse(self) -> tuple[list[Shortcut], Ellipsoid | None]:
+        return dense_stretches(self._network)
+
+    def bounds(self, method: Method = "least") -> list[float]:
+        """Return the l2 Lipschitz bound of every node."""
+        if method not in self._bounds:
+            loops = method in ("liplt", "least")
+            shortcuts = self.shortcuts + (self._residual if loops else [])
+            if method in ("eclipse", "least"):
+                shortcuts += self._eclipse[0]
+            reach = self._reach if loops else None
+            self._bounds[method] = node_bounds(self._network, shortcuts, reach)
+        return self._bounds[method]
+
+    def pairs(self, method: Method = "least", granularity: Granularity = "pairwise") -> Tensor:
+        """Return the ``(K, K)`` bounds of z_i - z_j. The diagonal is 0."""
+        bounds, classes = self.bounds(method), self.graph.nodes[-1].size
+        overall = product(up(math.sqrt(2)), bounds[-1])
+        table = torch.full((classes, classes), overall, dtype=torch.float64)
+        if granularity != "global":
+            head_only = granularity == "shortcut" or method in ("naive", "eclipse")
+            finer = backward_table(
+                self._network, bounds, head_only=head_only, per_class=granularity == "per_class"
+            )
+            table = torch.fmin(table, finer) if granularity == "pairwise" else finer
+        if granularity == "pairwise" and method in ("eclipse", "least") and self._eclipse[1]:
+            table = torch.fmin(table, ellipsoid_table(self._eclipse[1], bounds))
+        return table.fill_diagonal_(0)
+
+    def pairs_by_row(self, stretch: float = 1.0) -> PairsByRow:
+        """Return looser bounds of z_i - z_j, times ``stretch``, that need no ``(K, K)`` table."""
+        return PairsByRow(self._network, self.bounds(), stretch)

@@ -1,0 +1,137 @@
+"""Measure products of layers as single matrices, as many as a budget of operations allows."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+
+from margrave.core.progress import progress
+from margrave.graph.convolutions import Convolution
+from margrave.graph.frozen import Graph
+from margrave.graph.maps import Gather, Scale
+from margrave.graph.operators import Affine, Nonlinear
+from margrave.proofs.lipschitz.linearised import Linearised, Rows
+from margrave.proofs.lipschitz.liplt import Reach, anchors
+
+MOST_ENTRIES = 11 * 10**7
+SMALL_SIDE = 1024
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The longest short side of a measured matrix, and the operations for all of them."""
+
+    side: int
+    operations: float
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One product. The identity starts at its narrower end, ``home``, and travels to ``far``."""
+
+    home: int
+    far: int
+    travel: float
+    norm: float
+
+    @property
+    def route(self) -> tuple[int, bool]:
+        return self.home, self.far > self.home
+
+
+def measured_products(
+    network: Linearised, reach: Reach, budget: Budget
+) -> dict[int, dict[int, float]]:
+    """Return verified norms as ``result[target][source]``."""
+    routes = _plan(network, reach, budget)
+    measured: dict[int, dict[int, float]] = defaultdict(dict)
+    with progress("Bounding", sum(job.norm for jobs in routes.values() for job in jobs)) as advance:
+        for (home, forwards), jobs in routes.items():
+            waiting = {job.far: job for job in jobs}
+            walk = network.push if forwards else network.pull
+            for index, rows in walk(home, Rows.identity(network.graph.nodes[home].size)):
+                if index in waiting:
+                    measured[max(home, index)][min(home, index)] = rows.norm()
+                    advance(waiting.pop(index).norm)
+                if not waiting:
+                    break
+    return measured
+
+
+def _plan(network: Linearised, reach: Reach, budget: Budget) -> dict[tuple[int, bool], list[_Job]]:
+    """Take the cheapest products first. A wide identity travels only if it can go all the way."""
+    graph = network.graph
+    jobs = sorted(_jobs(network, reach, budget), key=lambda job: job.travel + job.norm)
+    wide = defaultdict(list)
+    bundles = []
+    for job in jobs:
+        if graph.nodes[job.home].size > SMALL_SIDE:
+            wide[job.route].append(job)
+        else:
+            bundles.append([job])
+    routes: dict[tuple[int, bool], list[_Job]] = {}
+    left = budget.operations
+    for bundle in [*bundles, *wide.values()]:
+        earlier = routes.get(bundle[0].route, [])
+        travelled = max((job.travel for job in earlier), default=0.0)
+        further = max(0.0, max(job.travel for job in bundle) - travelled)
+        cost = further + sum(job.norm for job in bundle)
+        if cost <= left:
+            left -= cost
+            routes[bundle[0].route] = earlier + bundle
+    return routes
+
+
+def _jobs(network: Linearised, reach: Reach, budget: Budget) -> list[_Job]:
+    graph = network.graph
+    nodes = graph.nodes
+    costs = [n.op.map.cost if isinstance(n.op, Affine) else 60.0 * n.size for n in nodes]
+    elapsed = list(itertools.accumulate(costs))
+    ends = {graph.last}
+    for index in anchors(graph) - {0}:
+        ends.add(nodes[index].inputs[0] if isinstance(nodes[index].op, Nonlinear) else index)
+    jobs = []
+    for target in sorted(ends):
+        for source, known in reach[target].items():
+            home, far = sorted((target, source), key=lambda index: nodes[index].size)
+            side, widest = nodes[home].size, max(n.size for n in nodes[source : target + 1])
+            if side > budget.side or side * widest > MOST_ENTRIES:
+                continue
+            travel = side * (elapsed[target] - elapsed[source])
+            job = _Job(home, far, travel, 1.25 * side**2 * nodes[far].size + 2.0 * side**3 + 2e7)
+            if not _is_exact(graph, source, target) and not _is_close(network, job, known):
+                jobs.append(job)
+    return jobs
+
+
+def _is_exact(graph: Graph, source: int, target: int) -> bool:
+    """Tell whether the product is one map with an exact norm, up to reordering and one factor."""
+    heavy = 0
+    for node in graph.nodes[source + 1 : target + 1]:
+        if not isinstance(node.op, Affine) or isinstance(layer := node.op.map, Convolution):
+            return False
+        uniform = isinstance(layer, Scale) and not layer.factor.ndim
+        reorders = isinstance(layer, Gather) and bool((layer.copies == 1).all())
+        heavy += not (uniform or reorders)
+    return heavy <= 1
+
+
+def _is_close(network: Linearised, job: _Job, known: float) -> bool:
+    """Tell whether some vector nearly attains a costly bound. This only saves work."""
+    source, target = sorted((job.home, job.far))
+    nodes = network.graph.nodes
+    if job.travel + job.norm < 1e9 or any(
+        isinstance(node.op, Nonlinear) for node in nodes[source + 1 : target + 1]
+    ):
+        return False
+    enough = known * (0.99 if job.travel + job.norm > 2e10 else 0.998)
+    generator = torch.Generator().manual_seed(0)
+    vector = torch.randn(1, nodes[source].size, dtype=torch.float64, generator=generator)
+    for _ in range(40):
+        pushed = network.push(source, Rows(vector / vector.norm()))
+        image = next(rows for index, rows in pushed if index == target)
+        if image.values.norm() >= enough:
+            return True
+        vector = next(rows for i, rows in network.pull(target, image) if i == source).values
+    return False

@@ -1,1 +1,0 @@
-"""Local bounds on a frozen graph."""

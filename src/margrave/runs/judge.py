@@ -1,0 +1,192 @@
+"""Certify and audit a model on a data set, and keep the results in a run folder."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from margrave.auditing.cascade import audit
+from margrave.auditing.intervals import confidence_interval
+from margrave.certificates.prove import certify
+from margrave.certificates.record import Certificate
+from margrave.core.collectives import on_main
+from margrave.core.contents import digest
+from margrave.core.files import write_json
+from margrave.core.progress import note
+from margrave.data.identity import examples_identity
+from margrave.data.split import Data, Split
+from margrave.recipes.schema import CertifyTable, JudgementTable
+from margrave.runs.analyses import store_analyses
+from margrave.runs.judgement import (
+    Case,
+    Figures,
+    Judgement,
+    Kind,
+    Settings,
+    summary,
+    threat_identity,
+)
+from margrave.runs.rechecking import Present
+from margrave.runs.report import report_on_folder
+from margrave.runs.results import Results, case_folder
+from margrave.threats.threat import ScaleSource, Threat, unit_name
+
+BREAKS_VERSION = 1
+
+Made = dict[Kind, Judgement]
+
+
+class Judge:
+    """Judges one case: a model, a test set and a threat. The caller holds the folder's lock.
+
+    ``own`` says that ``data`` was read as the run remembers it, with no changes.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Data,
+        threat: Threat,
+        scale_source: ScaleSource | None,
+        present: Present,
+        *,
+        own: bool,
+    ) -> None:
+        self.model, self.data, self.threat = model, data, threat
+        self.present, self.folder = present, present.folder
+        self.weights = present.knowing_model(model, data.input_shape)
+        reading = present.knowing_data(data, own=own)
+        # Read now, so that damaged results are refused before the work and not after it.
+        earlier = self._results().cases()
+        own = own or any(each.own_data and each.test_identity == reading.tests for each in earlier)
+        own = own or bool(not present.source and present.subject and present.subject.is_own(data))
+        subject = digest([self.weights, reading.tests, threat_identity(threat)])
+        self.case = Case(
+            case=f"{self._prefix}{subject[:16]}",
+            data=data.source,
+            norm=threat.norm,
+            radius=threat.radius,
+            units=unit_name(threat.scale, scale_source),
+            box=threat.record()["box"],
+            input_shape=data.input_shape,
+            data_options=reading.options,
+            own_data=own,
+            test_identity=reading.tests,
+            scale_identity=reading.scale if scale_source == "judged" and threat.scale else None,
+            model_source=present.source,
+            model_files=present.model_files,
+            status="current",
+            reason=None,
+        )
+
+    def certify(self, table: CertifyTable) -> Made:
+        examples = self.data.test.sample(table.limit)
+        proved = certify(self.model, examples, self.threat, effort=table.effort, level=table.level)
+        return self._store([self._of_certificate(proved, examples)])
+
+    def audit(
+        self, table: JudgementTable, proof: CertifyTable | None, *, seed: int, resume: bool
+    ) -> Made:
+        """Audit, and certify too where ``proof`` asks for another certificate than the audit's."""
+        examples, effort = self.data.test.sample(table.limit), table.effort
+        settings = Settings(effort=effort, examples=len(examples), seed=seed)
+        name = f"audit-{effort}-{len(examples)}-seed{seed}"
+        progress = on_main(lambda: self._progress_file(name, resume))
+        found = audit(self.model, examples, self.threat, effort=effort, seed=seed, resume=progress)
+        breaks = case_folder(self.folder, self.case) / f"{name}.safetensors"
+        on_main(lambda: found.write_breaks(breaks, {"version": str(BREAKS_VERSION)}))
+        record = found.record()
+        figures = {key: value for key, value in record.items() if key != "certified_accuracy"}
+        judged = [(self._judgement("audit", examples, settings, figures), record)]
+        if found.certificate:
+            judged.append(self._of_certificate(found.certificate, examples))
+        made = self._store(judged)
+        on_main(lambda: store_analyses(self.folder, self.case, self.model, examples, found))
+        if proof and "certificate" in made:
+            count = min(proof.limit or len(self.data.test), len(self.data.test))
+            wanted = Settings(effort=proof.effort, examples=count, level=proof.level)
+            if wanted != made["certificate"].settings:
+                made |= self.certify(proof)
+        return made
+
+    def result(self, made: Made, *, report: bool) -> dict[str, Any]:
+        """Return the figures of ``made``, with the stored ones that lead in their place, if any."""
+        results, result = self._results(), summary(made)
+        best = results.most_thorough(self.case)
+        leads = all(best[kind].name == each.name for kind, each in made.items())
+        result["most_thorough"] = None if leads else summary(best)
+        result["left_out"] = results.left_out()
+        if report:
+            page = self.folder.path / "report.html"
+            on_main(lambda: report_on_folder(results, page))
+            result |= {"folder": str(self.folder.path), "report": str(page)}
+        return result
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self.threat.norm}-{self.threat.radius:.4g}-"
+
+    def _results(self) -> Results:
+        return on_main(lambda: Results.read(self.folder))
+
+    def _progress_file(self, name: str, resume: bool) -> Path:
+        """To resume, take up any like audit that was stopped: it refuses if its subject differs."""
+        path = case_folder(self.folder, self.case) / f"{name}.progress"
+        if not resume:
+            path.unlink(missing_ok=True)
+        if not resume or path.exists() or path.with_suffix(".json").exists():
+            return path
+        stopped = path.parent.parent.glob(f"{self._prefix}*/{path.name}")
+        return max(stopped, key=lambda each: each.stat().st_mtime, default=path)
+
+    def _of_certificate(
+        self, certificate: Certificate, examples: Split
+    ) -> tuple[Judgement, dict[str, Any]]:
+        record = certificate.record()
+        accuracies = ("clean_accuracy", "certified_accuracy", "global_certified_accuracy")
+        intervals = {name: confidence_interval(record[name], len(examples)) for name in accuracies}
+        settings, figures = Settings.model_validate(record), record | {"intervals": intervals}
+        return self._judgement("certificate", examples, settings, figures), record
+
+    def _judgement(
+        self, kind: Kind, examples: Split, settings: Settings, record: Mapping[str, Any]
+    ) -> Judgement:
+        warnings = list(dict.fromkeys([*self.data.warnings, *record["warnings"]]))
+        return Judgement(
+            kind,
+            self.weights,
+            record.get("examples_identity") or examples_identity(examples),
+            threat_identity(self.threat),
+            settings,
+            Figures.model_validate({**record, "warnings": warnings}),
+            self.case,
+        )
+
+    def _store(self, judged: list[tuple[Judgement, dict[str, Any]]]) -> Made:
+        """Write the records and then the index, which so never names a file that is absent."""
+
+        def store() -> None:
+            before = Results.read(self.folder)
+            for judgement, record in judged:
+                added = {
+                    "class_names": self.data.test.classes,
+                    "positions": _positions(self.data.test, judgement.settings.examples),
+                }
+                write_json(before.path(judgement), record | judgement.identities() | added)
+            results = self.present.rechecked(before.adding([each for each, _ in judged]))
+            results.write()
+            for line in results.left_out():
+                if line not in before.left_out():
+                    note(line)
+
+        on_main(store)
+        return {judgement.kind: judgement for judgement, _ in judged}
+
+
+def _positions(test: Split, count: int) -> list[int] | None:
+    """Return where in ``test`` its sample of ``count`` lies, or None for the first ``count``."""
+    rows = replace(test, rows=None).sample(count).rows
+    return None if rows is None or torch.equal(rows, torch.arange(count)) else rows.tolist()

@@ -1,0 +1,39 @@
+"""A recipe from start to end."""
+
+from pathlib import Path
+from typing import Any
+
+from margrave.core.identity import unchanging_models
+from margrave.data.split import Data
+from margrave.recipes.schema import Recipe
+from margrave.runs.folder import RunFolder
+from margrave.runs.judge import Judge
+from margrave.runs.rechecking import Present
+from margrave.runs.subject import open_subject
+from margrave.runs.training import train_recipe
+
+
+def train_and_judge(
+    recipe: Recipe,
+    data: Data,
+    out: Path,
+    device: str | None,
+    *,
+    resume: bool,
+    overwrite: bool,
+    report: bool = False,
+) -> dict[str, Any]:
+    """Train, then judge the weights as they were stored; return the figures and the costs."""
+    run = train_recipe(recipe, out, data=data, device=device, resume=resume, overwrite=overwrite)
+    folder = RunFolder(out)
+    with folder.locked(), unchanging_models():
+        # The stored run knows best: fine-tuning may have drawn other splits than ``data`` has.
+        subject = open_subject(str(out), device=device)
+        model, threat = subject.model, subject.threat(None, None)
+        present = Present(folder, None, subject)
+        judge = Judge(model, subject.tested(data), threat, subject.scale_source, present, own=True)
+        made = judge.audit(recipe.audit, recipe.certify, seed=recipe.train.seed, resume=resume)
+        return judge.result(made, report=report) | {
+            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            "training_seconds": sum(row["seconds"] for row in run.history),
+        }
