@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-from margrave.attacks.region import Region
 from margrave.threats.threat import Threat
 
 TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -22,7 +21,7 @@ def sizes(points, inputs, threat):
 def test_projections_are_inside_and_reach_the_edge(norm, given, kept):
     inputs = (0.102 + 0.596 * torch.rand(300, 5, dtype=torch.float64)).to(given)
     threat = Threat(norm, 0.0437, box=(0.1, 0.7), scale=(1, 2, 0.5, 1, 1.25))
-    region = Region(inputs, threat, dtype=kept)
+    region = threat.region(inputs, dtype=kept)
     for nearest in (False, True):
         points = region.project(inputs + torch.randn(300, 5), nearest=nearest)
         reach = sizes(points, inputs, threat)
@@ -49,7 +48,7 @@ def test_the_ends_of_a_box_round_inwards():
 
 def test_a_feature_fixed_at_a_value_that_floats_lack_stays_as_given():
     inputs, threat = torch.tensor([[0.1, 0.5]]), Threat("linf", 0.25, box=([0.1, 0], [0.1, 1]))
-    points = Region(inputs, threat).project(inputs - 1)
+    points = threat.region(inputs).project(inputs - 1)
     assert points[0, 0] == inputs[0, 0] and float(points[0, 1]) == pytest.approx(0.25)
 
 

@@ -6,10 +6,10 @@ from margrave.attacks import APGD, GAMA, PGD, Square, losses
 from margrave.attacks.apgd import review_gaps
 from margrave.attacks.fab import shortest_move
 from margrave.attacks.oracle import Oracle
-from margrave.attacks.region import Region, unit_length
 from margrave.attacks.scheduled import Shrinking
 from margrave.attacks.square import bumps
 from margrave.core.errors import InputError
+from margrave.threats.l2 import unit_length
 from margrave.threats.threat import Threat
 
 
@@ -42,12 +42,12 @@ def test_the_shortest_move_agrees_with_bisection(norm):
         middle = (low + high) / 2
         gain = (slope * (middle * heading).clamp(down, up)).sum(1, keepdim=True).abs()
         low, high = middle.where(gain < height.abs(), low), high.where(gain < height.abs(), middle)
-    move = shortest_move(slope, height, down, up, norm)
+    move = shortest_move(slope, height, down, up, Threat(norm, 1).kind)
     torch.testing.assert_close(move, (high * heading).clamp(down, up), atol=5e-3, rtol=0)
 
 
 def test_the_nearest_projection_spends_what_clipping_wastes():
-    region = Region(torch.tensor([[0.0, 0.5]]), Threat("l2", 0.25))
+    region = Threat("l2", 0.25).region(torch.tensor([[0.0, 0.5]]))
     far = torch.tensor([[-4.0, 3.5]])
     assert region.project(far)[0].tolist() == pytest.approx([0, 0.65], abs=1e-5)
     assert region.project(far, nearest=True)[0].tolist() == pytest.approx([0, 0.75], abs=1e-5)

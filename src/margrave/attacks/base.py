@@ -11,12 +11,12 @@ from torch import Generator, Tensor, nn
 
 from margrave.attacks.gradients import differentiable, ordinary
 from margrave.attacks.oracle import Oracle
-from margrave.attacks.region import Region
 from margrave.core.caching import constant_weights, in_training_step
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.evaluation import evaluation_mode, placement
 from margrave.core.outputs import forget_head
 from margrave.core.registry import Registry
+from margrave.threats.additive import Region
 from margrave.threats.threat import Threat
 
 
@@ -63,7 +63,7 @@ def attacking(
             threat.check(inputs)
             forget_head(model)
         oracle = Oracle(model, dtype=placement(model)[1])
-        yield oracle, Region(ordinary(inputs), threat), ordinary(labels).to(inputs.device).long()
+        yield oracle, threat.region(ordinary(inputs)), ordinary(labels).to(inputs.device).long()
     if oracle.lack or (not training and oracle.met_nan):
         warnings.warn(
             f"The attack had no gradient to follow. {oracle.lack or 'Some gradients were NaN.'} "

@@ -8,7 +8,7 @@ from torch import Tensor
 from margrave.attacks.base import Candidates
 from margrave.attacks.losses import Loss
 from margrave.attacks.oracle import Oracle, Probe
-from margrave.attacks.region import Region
+from margrave.threats.additive import Region
 
 
 class ActiveBatch:

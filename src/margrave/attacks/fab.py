@@ -1,5 +1,6 @@
 """The targeted fast adaptive boundary attack."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,13 +10,17 @@ from margrave.attacks.base import ATTACKS
 from margrave.attacks.losses import lead_of
 from margrave.attacks.search import Search, SearchState
 from margrave.core.checks import check_count
-from margrave.threats.threat import Norm
+from margrave.threats.kind import Kind
+from margrave.threats.l2 import L2
+from margrave.threats.linf import Linf
 
 OVERSHOOT, RETREAT, MOST_PULL = 1.05, 0.9, 0.1
 USUAL_NEWTON_STEPS, MOST_NEWTON_STEPS = 8, 32
+# The direction in which a change of each kind gains most along a slope.
+HEADINGS: dict[type[Kind], Callable[[Tensor], Tensor]] = {L2: torch.positive, Linf: torch.sign}
 
 
-def shortest_move(slope: Tensor, height: Tensor, down: Tensor, up: Tensor, norm: Norm) -> Tensor:
+def shortest_move(slope: Tensor, height: Tensor, down: Tensor, up: Tensor, kind: Kind) -> Tensor:
     """Return the shortest δ with ``height + slope·δ = 0`` and ``down ≤ δ ≤ up``, row by row.
 
     The answer is clip(λ e), where e follows the slope (l2) or its signs (l∞). What it gains is
@@ -23,7 +28,7 @@ def shortest_move(slope: Tensor, height: Tensor, down: Tensor, up: Tensor, norm:
     Where the plane misses the limits, every entry goes as far as it can.
     """
     slope = slope * -height.sign()
-    heading = slope if norm == "l2" else slope.sign()
+    heading = HEADINGS[type(kind)](slope)
     rates, wanted = slope * heading, height.abs()
     size = (wanted / rates.sum(-1, keepdim=True)).nan_to_num_(0.0, 0.0)
     for step in range(MOST_NEWTON_STEPS):
@@ -49,6 +54,7 @@ class FAB(Search):
 
     steps: int = 100
     targets: int = 9
+    kinds = tuple(HEADINGS)
 
     def __post_init__(self) -> None:
         check_count("steps", self.steps, 1)
@@ -56,11 +62,10 @@ class FAB(Search):
 
     def search(self, hunt: SearchState) -> None:
         assert hunt.targets is not None
-        loss, norm = lead_of(hunt.targets), hunt.region.norm
-        order = 2 if norm == "l2" else torch.inf
+        loss, kind = lead_of(hunt.targets), hunt.region.threat.additive()
 
         def size(changes: Tensor) -> Tensor:
-            return torch.linalg.vector_norm(changes, order, dim=1, keepdim=True)
+            return torch.linalg.vector_norm(changes, kind.order, dim=1, keepdim=True)
 
         def points_at(changes: Tensor) -> Tensor:
             region = hunt.region
@@ -79,7 +84,7 @@ class FAB(Search):
             # The moves from the present point and from the input, solved together.
             starts = torch.stack([changes, torch.zeros_like(changes)])
             heights = torch.stack([height, height - (slope * changes).sum(1, keepdim=True)])
-            onward, afresh = shortest_move(slope, heights, down - starts, up - starts, norm)
+            onward, afresh = shortest_move(slope, heights, down - starts, up - starts, kind)
             near, far = size(onward).clamp_min(1e-8), size(afresh).clamp_min(1e-8)
             pull = (near / (near + far)).clamp_max(MOST_PULL)
             changes = (changes + OVERSHOOT * onward).lerp(OVERSHOOT * afresh, pull)

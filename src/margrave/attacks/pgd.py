@@ -14,11 +14,10 @@ from margrave.attacks.base import ATTACKS, Candidates, attacking
 from margrave.attacks.batch import ActiveBatch, ascend
 from margrave.attacks.losses import LOSSES, cross_entropy, divergence_from, guided
 from margrave.attacks.oracle import Oracle
-from margrave.attacks.region import Region, unit_length
-from margrave.attacks.transfers import copy_rows, uploaded
+from margrave.attacks.transfers import copy_rows
 from margrave.core.checks import check_choice, check_count
 from margrave.core.errors import InputError, MargraveWarning
-from margrave.core.tensors import per_example
+from margrave.threats.additive import Region
 from margrave.threats.threat import Threat
 
 Start = Literal["uniform", "gaussian", "corner", "none"]
@@ -32,15 +31,7 @@ def start_points(region: Region, start: Start, generator: Generator) -> Tensor:
         return region.at(GAUSSIAN_START * region.noise(generator))
     if start == "corner":
         return region.corner(region.noise(generator))
-    if region.norm == "linf":
-        return region.at(region.radii * region.noise(generator, uniform=True))
-    noise, shares = uploaded(
-        region.radii.device,
-        torch.randn(region.centres.shape, generator=generator),
-        torch.rand(len(region.centres), generator=generator),
-    )
-    directions = unit_length(noise.to(region.radii))
-    return region.at(region.radii * per_example(shares, directions) * directions)
+    return region.random(generator)
 
 
 class EarlyStop(ActiveBatch):
@@ -217,7 +208,7 @@ class Guided:
                 if plain
                 else guided(cross_entropy, oracle.logits(region.centres), self.weight)
             )
-            inner = Region(region.centres, threat.at(self.start_size * threat.radius))
+            inner = threat.at(self.start_size * threat.radius).region(region.centres)
             pursuit = ActiveBatch(oracle, region, labels)
             return ascend(pursuit, start_points(inner, "corner", generator), [(loss, 1.0)])
 

@@ -9,8 +9,8 @@ from margrave.attacks.base import Candidates, attacking
 from margrave.attacks.batch import ActiveBatch
 from margrave.attacks.losses import margins, pick
 from margrave.attacks.oracle import Oracle
-from margrave.attacks.region import Region
 from margrave.attacks.transfers import copy_rows
+from margrave.threats.additive import Region
 from margrave.threats.threat import Threat
 
 

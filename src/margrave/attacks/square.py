@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -10,10 +11,13 @@ from torch import Generator, Tensor
 
 from margrave.attacks.base import ATTACKS
 from margrave.attacks.losses import margins
-from margrave.attacks.region import Region
 from margrave.attacks.search import Search, SearchState
 from margrave.attacks.transfers import copy_rows, uploaded
 from margrave.core.checks import check_count
+from margrave.threats.additive import Region
+from margrave.threats.kind import Kind
+from margrave.threats.l2 import L2
+from margrave.threats.linf import Linf
 
 FIRST_SHARE = 0.8
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -96,14 +100,16 @@ class Square(Search):
     """
 
     queries: int = 5000
+    kinds = (L2, Linf)
 
     def __post_init__(self) -> None:
         check_count("queries", self.queries, 1)
 
     def search(self, hunt: SearchState) -> None:
-        layout, linf = Layout(hunt.points.shape[1:], hunt.generator), hunt.region.norm == "linf"
+        layout = Layout(hunt.points.shape[1:], hunt.generator)
+        first, next_proposal = VARIANTS[type(hunt.region.threat.kind)]
         if hunt.starts is None:
-            noise = (layout.stripes if linf else layout.tiles)(hunt.noise()).to(hunt.region.radii)
+            noise = first(layout, hunt.noise()).to(hunt.region.radii)
             points, skipped = hunt.region.corner(noise.reshape(hunt.points.shape)), 0
         else:
             points, skipped = hunt.starts.clone(), HALVINGS[4]
@@ -117,7 +123,7 @@ class Square(Search):
             if hunt.over:
                 return
             share = FIRST_SHARE / 2 ** bisect_left(HALVINGS, query)
-            proposal = (_repaint if linf else _move_energy)(points, hunt.region, layout, share)
+            proposal = next_proposal(points, hunt.region, layout, share)
 
 
 def _repaint(points: Tensor, region: Region, layout: Layout, share: float) -> Tensor:
@@ -148,6 +154,13 @@ def _move_energy(points: Tensor, region: Region, layout: Layout, share: float) -
     changes.index_fill_(2, emptied, 0).index_copy_(2, filled, _unit(heading) * energy.sqrt())
     # The new pattern spends exactly what was freed, so the change keeps the length of the radius.
     return region.at(changes.view(points.shape))
+
+
+# For each kind of threat: the first pattern, and the way to propose the next.
+VARIANTS: dict[type[Kind], tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+    L2: (Layout.tiles, _move_energy),
+    Linf: (Layout.stripes, _repaint),
+}
 
 
 def _unit(values: Tensor) -> Tensor:

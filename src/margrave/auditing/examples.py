@@ -59,7 +59,7 @@ def _png(image: Tensor) -> str:
 
 
 def _features(clean: Tensor, attacked: Tensor, runner: AttackRunner) -> dict[str, Any]:
-    changes = ((attacked - clean) / runner.threat.units(clean)).flatten()
+    changes = runner.threat.scaled(attacked - clean).flatten()
     # Rounded, so that the equal changes of an l∞ attack stay in the order of the columns.
     sizes = torch.round(changes.abs() / changes.abs().max(), decimals=3)
     names = runner.split.features if clean.ndim == 1 else None

@@ -8,12 +8,11 @@ from torch import Generator, Tensor, nn
 
 from margrave.attacks.losses import lead_of, margin, margins, pick
 from margrave.attacks.oracle import Oracle
-from margrave.attacks.pgd import start_points
-from margrave.attacks.region import Region, unit_length
 from margrave.attacks.search import nearest_rivals
 from margrave.auditing.bpda import Surrogate, Watch, log_of_outputs
 from margrave.core.evaluation import to_model
 from margrave.core.outputs import Model, head_of, unsquashed_logits
+from margrave.threats.l2 import unit_length
 from margrave.threats.threat import Threat
 
 # Losses on probabilities work best when an example's logits have about this deviation.
@@ -110,7 +109,7 @@ def _margin_spread(logits: Tensor) -> float:
 
 
 def _steadiness(oracle: Oracle, inputs: Tensor, logits: Tensor, threat: Threat) -> float:
-    predictions, region = logits.argmax(1), Region(inputs, threat)
+    predictions, region = logits.argmax(1), threat.region(inputs)
     loss = lead_of(nearest_rivals(logits, predictions, 1)[:, 0])
     rows = torch.arange(len(inputs), device=inputs.device)
     before = oracle.probe(inputs, predictions, rows, loss).gradient
@@ -122,11 +121,11 @@ def _steadiness(oracle: Oracle, inputs: Tensor, logits: Tensor, threat: Threat) 
 
 def _short_step_gains(oracle: Oracle, inputs: Tensor, logits: Tensor, threat: Threat) -> Tensor:
     """Take a short step up the gradient, and divide each measurable gain by its promise."""
-    predictions, region = logits.argmax(1), Region(inputs, threat)
+    predictions, region = logits.argmax(1), threat.region(inputs)
     rivals = nearest_rivals(logits, predictions, 1)[:, 0]
     rows = torch.arange(len(inputs), device=inputs.device)
     # Away from the input itself, where a blank background puts many units exactly on a kink.
-    points = start_points(region, "uniform", Generator().manual_seed(0))
+    points = region.random(Generator().manual_seed(0))
     _, before, gradient = oracle.probe(points, predictions, rows, lead_of(rivals))
     moved = region.project(points + 0.01 * region.radii * region.direction(gradient))
     after = oracle.logits(moved)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from margrave.attacks.losses import margins
 from margrave.attacks.oracle import Oracle
-from margrave.attacks.region import Region
 from margrave.attacks.search import Search, SearchState
 from margrave.auditing.batching import by_batch, shrink
 from margrave.auditing.points import distances
@@ -179,8 +178,8 @@ class AttackRunner:
     ) -> SearchState:
         stage, seed = self.state.stages[name], self._seed_for(name)
         examples, targets = stage.examples[jobs], stage.targets[jobs]
-        region = Region(
-            self.inputs(examples), self.threat, stage.radii[jobs], self.state.points.dtype
+        region = self.threat.region(
+            self.inputs(examples), stage.radii[jobs], self.state.points.dtype
         )
         starts = None if start == "random" else region.centres
         if start == "best":

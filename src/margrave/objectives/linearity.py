@@ -12,8 +12,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from margrave.attacks.batch import ActiveBatch, ascend
 from margrave.attacks.losses import Trial
 from margrave.attacks.oracle import Oracle
-from margrave.attacks.pgd import start_points
-from margrave.attacks.region import Region
 from margrave.core.caching import constant_weights
 from margrave.core.checks import check_count, check_range
 from margrave.core.evaluation import evaluation_mode
@@ -56,11 +54,11 @@ class LLR:
                 return (rise - predicted(trial.points, gradient.detach())).abs()
 
             # The gap and its gradient vanish at the input, so the search starts elsewhere.
-            region = Region(step.inputs, step.threat)
+            region = step.threat.region(step.inputs)
             with constant_weights():
                 points = ascend(
                     ActiveBatch(Oracle(step.model), region, step.labels),
-                    start_points(region, "uniform", step.generator),
+                    region.random(step.generator),
                     [(gap, 2.5 / self.steps)] * self.steps,
                 ).points
             linear = predicted(points, gradient)

@@ -19,6 +19,7 @@ from margrave.estimates import Estimate, Estimator
 from margrave.layers.base import Constrained
 from margrave.objectives.fit import Fit
 from margrave.objectives.step import TERMS, Progress, Step, Term
+from margrave.threats.l2 import L2
 from margrave.threats.threat import Threat
 
 
@@ -109,15 +110,14 @@ class Objective:
 
     def _estimate(self, step: Step) -> Estimate:
         if self.estimator is None:
-            shape, scale = tuple(step.inputs.shape[1:]), step.threat.units(step.inputs)
-            if step.threat.norm == "linf":
-                scale = scale * math.sqrt(math.prod(shape))
-            plain = step.threat.norm == "l2" and step.threat.scale is None
+            shape = tuple(step.inputs.shape[1:])
+            stretch = step.threat.provable().l2_stretch(math.prod(shape))
+            plain = stretch == 1 and step.threat.scale is None
             self.estimator = Estimator(
                 self._model or step.model,
                 shape,
                 iterations=self.power_iterations,
-                scale=None if plain else scale,
+                scale=None if plain else step.threat.units(step.inputs) * stretch,
             )
         return self.estimator(advance=step.progress.first_batch)
 
@@ -147,6 +147,6 @@ def _named(terms: Sequence[Term]) -> dict[str, Term]:
 def default_objective(model: nn.Module, threat: Threat) -> Objective:
     """Train a Lipschitz network for l2 certificates, and any other model against PGD."""
     constrained = any(isinstance(module, Constrained) for module in model.modules())
-    if constrained and threat.norm == "l2":
+    if constrained and isinstance(threat.kind, L2):
         return Objective([Fit(margin="fixed", offset=0.25, temperature=0.2)])
     return Objective([Fit(on="adversarial", temperature=0.2 if constrained else 1.0)], PGD())

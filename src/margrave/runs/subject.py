@@ -120,10 +120,11 @@ class Subject:
             if own is None or norm not in (None, own.norm):
                 raise InputError(f"Give --radius: {self.name} has no {norm or 'stored'} threat.")
             return own if box is None else replace(own, box=box)
-        like = own or data
-        usual_box, scale = (like.box, like.scale) if like else ((0.0, 1.0), None)
-        box = usual_box if box is None else box
-        return Threat(norm or (own.norm if own else "l2"), radius, box=box, scale=scale)  # type: ignore[arg-type]
+        like = own or Threat("l2", radius)
+        if own is None and data is not None:
+            like = replace(like, box=data.box, scale=data.scale)
+        box = like.box if box is None else box
+        return replace(like, norm=norm or like.norm, radius=radius, box=box)
 
     def about(self, data: Data | None) -> About:
         """Return what an export of the model should carry. ``data`` fills the gaps."""

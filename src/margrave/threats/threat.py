@@ -3,17 +3,19 @@
 import math
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import lru_cache
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import torch
+from pydantic import AfterValidator
 from torch import Tensor
 
 from margrave.core.checks import check_choice
-from margrave.core.errors import InputError
+from margrave.core.errors import InputError, UnboundedError
+from margrave.threats.additive import Additive, Region, in_units
+from margrave.threats.kind import KINDS, Kind, Provable
 
-Norm = Literal["l2", "linf"]
 Effort = Literal["quick", "default", "complete"]
 ScaleSource = Literal["training", "judged", "given"]
 
@@ -22,6 +24,14 @@ UNIT_NAMES: dict[ScaleSource, str] = {
     "judged": "standard deviations of the judged data",
     "given": "units of the threat's own scale",
 }
+
+
+def _checked_norm(name: str) -> str:
+    check_choice("norm", name, KINDS.names())
+    return name
+
+
+Norm = Annotated[str, AfterValidator(_checked_norm)]
 
 
 def check_effort(effort: str) -> None:
@@ -55,10 +65,11 @@ def box_name(box: Any) -> str:
 
 @dataclass(frozen=True)
 class Threat:
-    """Any change δ with ``‖δ / scale‖ ≤ radius`` that keeps the input inside ``box``.
+    """Any change of size at most ``radius`` that keeps the input inside ``box``.
 
+    ``norm`` names the kind of change: "l2" and "linf" add a δ whose size is ``‖δ / scale‖``.
     ``box`` is ``(low, high)``, or None for no limits. Its ends and ``scale`` are numbers, or
-    arrays that broadcast over one input.
+    arrays that broadcast over one input. For example, ``Threat("linf", 8 / 255)``.
     """
 
     norm: Norm
@@ -68,7 +79,7 @@ class Threat:
     scale: Any = None
 
     def __post_init__(self) -> None:
-        check_choice("norm", self.norm, get_args(Norm))
+        _checked_norm(self.norm)
         object.__setattr__(self, "radius", _checked_radius(self.radius))
         if self.box is not None:
             object.__setattr__(self, "box", _checked_box(self.box))
@@ -80,6 +91,28 @@ class Threat:
 
     def __str__(self) -> str:
         return f"{self.norm} {self.radius:.4g}"
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.norm]()
+
+    def additive(self) -> Additive:
+        """Return the kind, for work that needs the changes to be sums, or refuse."""
+        if not isinstance(kind := self.kind, Additive):
+            raise InputError(f"This needs a threat that adds a change, unlike {self.norm!r}.")
+        return kind
+
+    def provable(self) -> Provable:
+        """Return the kind, for a proof or its estimate in training, or refuse."""
+        if not isinstance(kind := self.kind, Provable):
+            raise UnboundedError(f"The threat {self.norm!r} can be attacked but not bounded.")
+        return kind
+
+    def region(
+        self, inputs: Tensor, radii: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> Region:
+        """Return the points that an additive threat allows around each input."""
+        return self.additive().region(inputs, self, radii, dtype)
 
     def at(self, radius: float) -> "Threat":
         """Return the same threat with another radius."""
@@ -101,10 +134,13 @@ class Threat:
         """Return the change in each feature that counts as 1."""
         return _like(like, 1.0 if self.scale is None else self.scale)
 
+    def scaled(self, changes: Tensor) -> Tensor:
+        """Convert changes from the units of the inputs to those of the radius."""
+        return in_units(changes, None if self.scale is None else self.units(changes))
+
     def size(self, changes: Tensor) -> Tensor:
-        """Measure a batch of changes, one number per example."""
-        flat = (changes / self.units(changes)).reshape(len(changes), math.prod(changes.shape[1:]))
-        return torch.linalg.vector_norm(flat, 2 if self.norm == "l2" else math.inf, dim=1)
+        """Measure a batch of added changes, one number per example."""
+        return self.additive().size(self, changes.new_zeros(()), changes)
 
     def check(self, inputs: Tensor) -> None:
         """Refuse a batch that is not finite or that the box or scale does not fit."""
@@ -133,7 +169,7 @@ class Threat:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Threat":
-        return cls(record["norm"], record["radius"], box=record["box"], scale=record["scale"])
+        return cls(**{each.name: record[each.name] for each in fields(cls)})
 
 
 def _exact(values: Any) -> Tensor:

@@ -1,0 +1,52 @@
+"""What a kind of threat must supply. Each kind is one class, in a file of this package."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from margrave.core.registry import Registry
+
+if TYPE_CHECKING:
+    from margrave.threats.threat import Threat
+
+
+class Kind(ABC):
+    """A family of changes to an input, described by parameters: a flow, a colour map, a sum.
+
+    An attack returns the parameters as a witness. The audit applies and measures them itself.
+    """
+
+    @abstractmethod
+    def apply(self, threat: "Threat", inputs: Tensor, parameters: Tensor) -> Tensor:
+        """Return the changed inputs. Both tensors have a row for each example."""
+
+    @abstractmethod
+    def size(self, threat: "Threat", inputs: Tensor, parameters: Tensor) -> Tensor:
+        """Return each change's size in the units of the radius, or ∞ if no radius allows it."""
+
+
+class Enclosure(NamedTuple):
+    """A set that holds every allowed change, as flat float64 rows in the units of the scale.
+
+    Changes lie between ``low`` ≤ 0 and ``high`` ≥ 0, and within ``l2_radius`` if there is one.
+    """
+
+    low: Tensor
+    high: Tensor
+    l2_radius: float | None
+
+
+class Provable(ABC):
+    """A kind of threat that verifiers can work with."""
+
+    @abstractmethod
+    def enclose(self, threat: "Threat", inputs: Tensor) -> Enclosure:
+        """Enclose the changes around a batch, rounding outwards."""
+
+    @abstractmethod
+    def l2_stretch(self, features: int) -> float:
+        """Return the largest l2 length of a change of size 1, to the nearest float."""
+
+
+KINDS: Registry[Kind] = Registry("norm", "margrave.threats")
