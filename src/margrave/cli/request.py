@@ -14,7 +14,7 @@ from margrave.core.errors import InputError
 from margrave.core.evaluation import placement
 from margrave.core.identity import unchanging_models
 from margrave.core.numbers import parse_numbers
-from margrave.core.schema import Strict, validated
+from margrave.core.settings import Strict, validated
 from margrave.core.writable import check_writable
 from margrave.data.split import Data
 from margrave.recipes.boxes import with_box

@@ -32,7 +32,12 @@ class MargraveWarning(UserWarning):
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """Return the error for a name that is not among ``known``, with the nearest spelling."""
     choices = sorted(known)
-    # Capitals and full-width letters are no reason to miss the name that was meant.
-    near = get_close_matches(normalize("NFKC", name).lower(), choices, n=1)
-    hint = f" Did you mean {near[0]!r}?" if near else ""
+    hint = suggestion(name, choices)
     return InputError(f"Unknown {kind} {name!r}.{hint} Choices: {', '.join(choices) or 'none'}.")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest spelling, or nothing if none is near."""
+    # Capitals and full-width letters are no reason to miss the name that was meant.
+    near = get_close_matches(normalize("NFKC", name).lower(), known, n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""

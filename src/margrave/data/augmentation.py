@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from margrave.core.errors import InputError
 from margrave.core.extras import require
-from margrave.core.schema import Strict
+from margrave.core.settings import Strict
 from margrave.core.tensors import per_example
 
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from margrave.core.errors import InputError, MargraveWarning
-from margrave.core.registry import checked_options
+from margrave.core.settings import checked_options
 from margrave.data.dividing import Files, copies_warning, divide, lone_classes_warning
 from margrave.data.framing import Framing
 from margrave.data.labels import in_order, numbered, numbers_of, relabel

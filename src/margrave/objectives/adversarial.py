@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn import functional as F
 
 from margrave.attacks.losses import pick
-from margrave.core.checks import check_range
+from margrave.core.settings import Share, checked
 from margrave.objectives.step import TERMS, Step
 
 
@@ -23,21 +24,20 @@ def divergence(logits: Tensor, other_logits: Tensor) -> Tensor:
 
 
 @TERMS.register("trades")
+@checked
 @dataclass(kw_only=True)
 class TRADES:
     """β KL(p ‖ q) (Zhang et al., 2019). Use it with ``Fit()`` and ``PGD(loss="kl")``."""
 
     wants_adversary: ClassVar[bool] = True
-    beta: float = 6.0
-
-    def __post_init__(self) -> None:
-        check_range(self, "beta")
+    beta: NonNegativeFloat = 6.0
 
     def __call__(self, step: Step) -> Tensor:
         return self.beta * divergence(step.logits, step.adversarial_logits).mean()
 
 
 @TERMS.register("mart")
+@checked
 @dataclass(kw_only=True)
 class MART:
     """-ln(1 - max_{c≠y} q_c) + β (1 - p_y) KL(p ‖ q) (Wang et al., 2020).
@@ -46,10 +46,7 @@ class MART:
     """
 
     wants_adversary: ClassVar[bool] = True
-    beta: float = 6.0
-
-    def __post_init__(self) -> None:
-        check_range(self, "beta")
+    beta: NonNegativeFloat = 6.0
 
     def __call__(self, step: Step) -> Tensor:
         attacked, clean = step.adversarial_logits, step.logits
@@ -60,6 +57,7 @@ class MART:
 
 
 @TERMS.register("gat")
+@checked
 @dataclass(kw_only=True)
 class GAT:
     """λ ‖q - p‖², the term of guided adversarial training (Sriramanan et al., 2020).
@@ -69,13 +67,9 @@ class GAT:
     """
 
     wants_adversary: ClassVar[bool] = True
-    weight: float = 10.0
-    boost: float = 1.0
-    boost_from: float = 0.85
-
-    def __post_init__(self) -> None:
-        check_range(self, "weight", "boost")
-        check_range(self, "boost_from", most=1)
+    weight: NonNegativeFloat = 10.0
+    boost: NonNegativeFloat = 1.0
+    boost_from: Share = 0.85
 
     def __call__(self, step: Step) -> Tensor:
         weight = self.weight * (self.boost if step.progress.fraction >= self.boost_from else 1)

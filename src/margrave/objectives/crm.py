@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from margrave.core.checks import check_choice, check_count, check_range
 from margrave.core.errors import InputError
+from margrave.core.settings import Share, checked
 from margrave.core.tensors import precise
 from margrave.estimates.estimator import Granularity, Method
 from margrave.objectives.step import TERMS, Step
@@ -20,6 +21,7 @@ WEIGHT, SHARPNESS, REACH = 10.0, 5.0, 1.4
 
 
 @TERMS.register("crm")
+@checked
 @dataclass(kw_only=True)
 class CRM:
     """Reward the estimated radius R = min_j ρ_j, with ρ_j = (z_y - z_j) / L_yj.
@@ -34,26 +36,14 @@ class CRM:
     which trains much faster; 1 gives the paper's gradient.
     """
 
-    weight: float | None = None
-    sharpness: float | None = None
-    reach: float | None = None
+    weight: NonNegativeFloat | None = None
+    sharpness: PositiveFloat | None = None
+    reach: PositiveFloat | None = None
     form: Form = "soft"
-    bound: Method | float = "liplt"
+    bound: Method | PositiveFloat = "liplt"
     granularity: Granularity = "pairwise"
-    directions: int = 16
-    warmup: float = 0.0
-
-    def __post_init__(self) -> None:
-        check_range(self, "weight")
-        check_range(self, "sharpness", "reach", zero=False)
-        check_range(self, "warmup", most=1)
-        check_count("directions", self.directions, least=1)
-        check_choice("form", self.form, get_args(Form))
-        check_choice("granularity", self.granularity, get_args(Granularity))
-        if isinstance(self.bound, str):
-            check_choice("bound", self.bound, get_args(Method))
-        else:
-            check_range(self, "bound", zero=False)
+    directions: PositiveInt = 16
+    warmup: Share = 0.0
 
     def __call__(self, step: Step) -> Tensor:
         logits = precise(step.logits)

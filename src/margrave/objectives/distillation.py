@@ -2,21 +2,29 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import torch
+from pydantic import BeforeValidator, NonNegativeFloat
 from torch import Tensor, nn
 
 from margrave.attacks.losses import pick
-from margrave.core.checks import check_range
 from margrave.core.errors import InputError
 from margrave.core.evaluation import count_classes, evaluation_mode, placement
 from margrave.core.outputs import unsquashed_logits
+from margrave.core.settings import Share, checked
 from margrave.objectives.adversarial import divergence
 from margrave.objectives.step import TERMS, Step
 
 
+def _a_model(teacher: object) -> nn.Module:
+    if not isinstance(teacher, nn.Module):
+        raise ValueError("it must be a model. Read a run with mg.load")
+    return teacher
+
+
 @TERMS.register("iad")
+@checked
 @dataclass(kw_only=True)
 class IAD:
     """KL(T(x) ‖ S(x')) + (1 - α) KL(S(x) ‖ S(x')), for a student S and a robust ``teacher`` T.
@@ -26,17 +34,9 @@ class IAD:
     """
 
     wants_adversary: ClassVar[bool] = True
-    teacher: nn.Module = field(repr=False)
-    beta: float = 0.1
-    warmup: float = 0.3
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.teacher, nn.Module):
-            raise InputError(
-                f"The teacher must be a model, not {self.teacher!r}. Read a run with mg.load."
-            )
-        check_range(self, "beta")
-        check_range(self, "warmup", most=1)
+    teacher: Annotated[nn.Module, BeforeValidator(_a_model)] = field(repr=False)
+    beta: NonNegativeFloat = 0.1
+    warmup: Share = 0.3
 
     def prepare(self, model: nn.Module, input_shape: tuple[int, ...]) -> None:
         """Take a copy, so that the teacher holds still even if it is the student's own start."""

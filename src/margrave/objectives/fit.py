@@ -4,16 +4,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
-from margrave.core.checks import check_choice
-from margrave.core.errors import InputError
+from margrave.core.settings import ShareBelowOne, checked
 from margrave.core.tensors import precise
 from margrave.objectives.step import TERMS, Step
 
 
 @TERMS.register("fit")
+@checked
 @dataclass(kw_only=True)
 class Fit:
     """``-T (1 - p)^β log p``, with p the label's share of ``softmax((z - ξ e_label) / T)``.
@@ -29,19 +30,10 @@ class Fit:
     weight: float = 1.0
     on: Literal["clean", "adversarial"] = "clean"
     offset: float = 0.0
-    temperature: float = 1.0
-    annealing: float = 0.0
+    temperature: PositiveFloat = 1.0
+    annealing: NonNegativeFloat = 0.0
     margin: Literal["none", "fixed", "emma"] | None = None
-    smoothing: float = 0.0
-
-    def __post_init__(self) -> None:
-        check_choice("value for on:", self.on, ("clean", "adversarial"))
-        if self.margin is not None:
-            check_choice("margin", self.margin, ("none", "fixed", "emma"))
-        if not (self.temperature > 0 and self.annealing >= 0 and 0 <= self.smoothing < 1):
-            raise InputError(
-                f"{self} needs temperature above 0, annealing 0 or more and smoothing in [0, 1)."
-            )
+    smoothing: ShareBelowOne = 0.0
 
     @property
     def wants_adversary(self) -> bool:
@@ -74,10 +66,11 @@ class Fit:
 
 
 @TERMS.register("logit_annealing")
+@checked
 @dataclass(kw_only=True)
 class LogitAnnealing(Fit):
     """``Fit`` with the settings of Lai et al. (ICML 2025), who train BRONet with margin="emma"."""
 
     offset: float = 2.0
-    temperature: float = 0.75
-    annealing: float = 5.0
+    temperature: PositiveFloat = 0.75
+    annealing: NonNegativeFloat = 5.0

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -13,13 +14,14 @@ from margrave.attacks.batch import ActiveBatch, ascend
 from margrave.attacks.losses import Trial
 from margrave.attacks.oracle import Oracle
 from margrave.core.caching import constant_weights
-from margrave.core.checks import check_count, check_range
 from margrave.core.evaluation import evaluation_mode
 from margrave.core.outputs import unsquashed_logits
+from margrave.core.settings import checked
 from margrave.objectives.step import TERMS, Step
 
 
 @TERMS.register("llr")
+@checked
 @dataclass(kw_only=True)
 class LLR:
     """λ g(δ) + μ |δ·∇ℓ(x)|, with the gap g(δ) = |ℓ(x + δ) - ℓ(x) - δ·∇ℓ(x)| of cross-entropy ℓ.
@@ -29,13 +31,9 @@ class LLR:
     and a smooth activation.
     """
 
-    weight: float = 4.0
-    slope_weight: float = 1.2
-    steps: int = 10
-
-    def __post_init__(self) -> None:
-        check_range(self, "weight", "slope_weight")
-        check_count("steps", self.steps, least=1)
+    weight: NonNegativeFloat = 4.0
+    slope_weight: NonNegativeFloat = 1.2
+    steps: PositiveInt = 10
 
     def __call__(self, step: Step) -> Tensor:
         def losses_of(logits: Tensor) -> Tensor:

@@ -3,28 +3,28 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from margrave.core.checks import check_range
+from margrave.core.settings import checked
 from margrave.objectives.step import TERMS, Step
 
 
 @TERMS.register("logit_squeezing")
+@checked
 @dataclass(kw_only=True)
 class LogitSqueezing:
     """``weight`` times ‖z(x)‖² (Kannan et al., 2018)."""
 
     wants_adversary: ClassVar[bool] = True
-    weight: float = 0.05
-
-    def __post_init__(self) -> None:
-        check_range(self, "weight")
+    weight: NonNegativeFloat = 0.05
 
     def __call__(self, step: Step) -> Tensor:
         return self.weight * step.logits.square().sum(1).mean()
 
 
 @TERMS.register("logit_pairing")
+@checked
 @dataclass(kw_only=True)
 class LogitPairing:
     """``weight`` times ‖z(x) - z(x')‖² (Kannan et al., 2018).
@@ -33,10 +33,7 @@ class LogitPairing:
     """
 
     wants_adversary: ClassVar[bool] = True
-    weight: float = 0.05
-
-    def __post_init__(self) -> None:
-        check_range(self, "weight")
+    weight: NonNegativeFloat = 0.05
 
     def __call__(self, step: Step) -> Tensor:
         logits = step.logits

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from margrave.attacks.losses import margins
+from margrave.core.settings import checked
 from margrave.objectives.step import TERMS, Step
 
 
 @TERMS.register("gloro")
+@checked
 @dataclass(kw_only=True)
 class GloRo:
     """``logsumexp(z, z⊥) - logsumexp(z)``: the cost of a reject class (Leino et al., ICML 2021).
@@ -27,6 +29,7 @@ class GloRo:
 
 
 @TERMS.register("certificate_regularisation")
+@checked
 @dataclass(kw_only=True)
 class CertificateRegularisation:
     """``-max(0, margin)``: a reward that never fades (Singla et al., ICLR 2022).

@@ -1,18 +1,18 @@
 """SpecFormer's penalty: Hu, Zheng, Wang, Leung, Wu and Xie, ECCV 2024, arXiv:2402.03317."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import Generator, Tensor, nn
 
-from margrave.core.checks import check_choice
 from margrave.core.errors import InputError
 from margrave.core.precision import full_precision
+from margrave.core.settings import checked
 from margrave.layers.attention import Projection, find_attention
 from margrave.objectives.step import TERMS, Step
 
@@ -100,6 +100,7 @@ class _SumOfSquares(torch.autograd.Function):
 
 
 @TERMS.register("spectral")
+@checked
 @dataclass(kw_only=True, eq=False)
 class SpectralPenalty:
     """``weight · Σ_layers Σ_{M ∈ Q, K, V} λ_M Σ_heads σ̂(W_{M,h})²``, by power iteration.
@@ -112,18 +113,13 @@ class SpectralPenalty:
     >>> loss = cross_entropy(model(inputs), labels) + penalty(model)
     """
 
-    weight: float = 1.0
-    query: float = 1e-5
-    key: float = 1e-5
-    value: float = 1e-5
+    weight: NonNegativeFloat = 1.0
+    query: NonNegativeFloat = 1e-5
+    key: NonNegativeFloat = 1e-5
+    value: NonNegativeFloat = 1e-5
     blocks: Blocks = "head"
 
     def __post_init__(self) -> None:
-        # Not check_range, which lets None pass and refuses a tensor.
-        for name in ("weight", "query", "key", "value"):
-            if not 0 <= getattr(self, name) < math.inf:
-                raise InputError(f"{name} must be finite and 0 or more, not {getattr(self, name)}.")
-        check_choice("blocks", self.blocks, get_args(Blocks))
         self._model: nn.Module | None = None
         self._stacks: list[_Stack] = []
         self._early_state: Mapping[str, Any] | None = None

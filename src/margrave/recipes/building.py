@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from margrave.attacks.base import ATTACKS
 from margrave.core.errors import InputError
-from margrave.core.registry import checked_options
+from margrave.core.settings import checked_options
 from margrave.data.loading import load_data
 from margrave.data.split import Data
 from margrave.layers.low_rank.convert import to_low_rank

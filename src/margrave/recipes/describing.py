@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 
 from margrave.attacks.base import ATTACKS
 from margrave.core.errors import InputError
-from margrave.core.registry import Registry, keys_of
+from margrave.core.registry import Registry
+from margrave.core.settings import keys_of
 from margrave.data.split import Data
 from margrave.models.registry import ARCHITECTURES
 from margrave.objectives.objective import Objective

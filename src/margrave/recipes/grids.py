@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.files import check_version
-from margrave.core.schema import Strict, validated
+from margrave.core.settings import Strict, validated
 from margrave.recipes.catalogue import bundled_sweeps
 from margrave.recipes.overrides import covers, flattened, parse_value
 from margrave.recipes.reading import changed, checked_recipe, read_toml, recipe_values

@@ -12,8 +12,8 @@ from torch import nn
 from margrave.attacks.base import ATTACKS
 from margrave.core.errors import InputError, MargraveWarning, unknown
 from margrave.core.files import check_version
-from margrave.core.registry import Registry, checked_options, keys_of
-from margrave.core.schema import validated
+from margrave.core.registry import Registry
+from margrave.core.settings import checked_options, keys_of, validated
 from margrave.data.loading import load_data
 from margrave.layers.low_rank.convert import to_low_rank
 from margrave.models.registry import ARCHITECTURES

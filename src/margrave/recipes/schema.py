@@ -12,7 +12,7 @@ from pydantic import (
     WrapValidator,
 )
 
-from margrave.core.schema import Strict, with_fractions
+from margrave.core.settings import Strict, with_fractions
 from margrave.data.augmentation import Augmentation
 from margrave.threats.threat import Effort, Norm
 from margrave.training.settings import Settings

@@ -12,7 +12,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from margrave.core.errors import InputError
 from margrave.core.files import read_json
-from margrave.core.registry import checked_options
+from margrave.core.settings import checked_options
 from margrave.data.loading import load_data
 from margrave.data.split import Data
 from margrave.threats.threat import ScaleSource, Threat

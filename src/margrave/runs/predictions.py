@@ -16,7 +16,7 @@ from margrave.core.devices import in_smaller_batches
 from margrave.core.errors import InputError, UnboundedError
 from margrave.core.evaluation import count_classes, judging, logits_of, to_model
 from margrave.core.progress import note, progress
-from margrave.core.registry import checked_options
+from margrave.core.settings import checked_options
 from margrave.core.text import printable
 from margrave.data.loading import load_data
 from margrave.data.options import Reading, reading_options

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from margrave.core.devices import choose_device
 from margrave.core.errors import InputError
 from margrave.core.evaluation import count_classes
-from margrave.core.registry import checked_options
+from margrave.core.settings import checked_options
 from margrave.core.tensors import raw_bytes
 from margrave.data.dividing import Files, Keyed, divide
 from margrave.data.framing import Framing

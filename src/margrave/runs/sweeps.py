@@ -18,7 +18,7 @@ from margrave.core.files import read_json, write_json
 from margrave.core.identity import model_identity
 from margrave.core.locks import locked
 from margrave.core.progress import note
-from margrave.core.schema import validated
+from margrave.core.settings import validated
 from margrave.core.writable import check_writable
 from margrave.data.identity import examples_identity
 from margrave.data.split import Data

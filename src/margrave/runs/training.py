@@ -16,7 +16,7 @@ from margrave.core.devices import choose_device
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.evaluation import placement
 from margrave.core.extras import require
-from margrave.core.schema import validated
+from margrave.core.settings import validated
 from margrave.data.augmentation import Augmentation
 from margrave.data.dividing import Keyed, with_validation
 from margrave.data.labels import numbered

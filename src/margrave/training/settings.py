@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from margrave.core.schema import Strict
+from margrave.core.settings import Strict
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 

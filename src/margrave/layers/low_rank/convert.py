@@ -11,7 +11,7 @@ from torch import nn
 
 from margrave.core.errors import InputError, MargraveWarning, unknown
 from margrave.core.progress import note
-from margrave.core.registry import checked_options
+from margrave.core.settings import checked_options
 from margrave.layers.low_rank.band import check_band, clip_to_band
 from margrave.layers.low_rank.modules import (
     Convolution,
