@@ -48,7 +48,7 @@ def uncertified(monkeypatch):
     def refuse(*arguments, **options):
         raise mg.UnboundedError("This test certifies nothing.")
 
-    monkeypatch.setattr("margrave.auditing.cascade.certify_unrefuted", refuse)
+    monkeypatch.setattr("margrave.auditing.cascade.prove", refuse)
 
 
 @pytest.fixture

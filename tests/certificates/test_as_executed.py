@@ -6,7 +6,7 @@ from output_heads import CLASSES, DISTANCES, INPUTS, PROVABLE, binary
 from random_networks import Function
 
 import margrave as mg
-from margrave.certificates.prove import certify_unrefuted
+from margrave.certificates.prove import prove
 from margrave.core.outputs import outputs_of
 from margrave.core.precision import ieee_float32
 from margrave.data.split import as_split
@@ -19,7 +19,7 @@ def vector(*values, dtype=torch.float32):
 def radius_at(model, x, level, dtype=torch.float32):
     split = as_split((vector([x], dtype=dtype), [0]))
     threat = mg.Threat("l2", 1.0, box=None)
-    result = certify_unrefuted(model, split, threat, effort="quick", level=level, labelled=False)
+    result = prove(model, split, threat, (), effort="quick", level=level, labelled=False)
     return result.radii.item()
 
 

@@ -11,11 +11,10 @@ from reference_models import reference_model
 from torch import nn
 
 import margrave as mg
-from margrave.certificates.prove import certify_unrefuted, predict
+from margrave.certificates.prove import predict
 from margrave.certificates.radii import Prover
 from margrave.core.errors import InputError
 from margrave.core.files import to_json
-from margrave.data.split import as_split
 
 OPEN = mg.Threat("l2", 0.1, box=None)
 
@@ -174,14 +173,6 @@ def test_local_bounds_add_to_the_global_one(ordinary, threat):
     assert torch.equal(unlabelled.labels, examples[1]) and unlabelled.method == default.method
 
 
-def test_refuted_examples_get_no_local_bounds(ordinary):
-    model, examples = ordinary
-    result = certify_unrefuted(
-        model, as_split(examples), mg.Threat("linf", 0.04), refute=lambda first: ~first.certified
-    )
-    assert result.certified_accuracy == result.global_certified_accuracy
-
-
 def test_a_vacuous_bound_says_so():
     layers = [each for _ in range(12) for each in (nn.Linear(64, 64), nn.ReLU())]
     model = nn.Sequential(*layers, nn.Linear(64, 3))
@@ -198,8 +189,12 @@ def test_the_full_audit_breaks_no_certificate(seed):
     draw_weights(model, "normal", seed)
     inputs = torch.rand(12, *shape, dtype=torch.float64)
     examples = inputs, model(inputs.clone()).argmax(1)
-    threat = mg.Threat("l2", 0.3) if seed % 2 else mg.Threat("linf", 0.08)
+    threat = mg.Threat("l2" if seed % 2 else "linf", 1.0)
+    # At the median of the global radii, half is proved and the rest is left to local bounds.
+    radii = mg.certify(model, examples, threat, effort="quick").radii
+    threat = threat.at(min(1.0, radii.median().item()))
     certified = mg.certify(model, examples, threat).certified
+    assert certified.sum() >= 6
     # Without a bound the audit attacks every example, the certified ones too.
     opaque = nn.Sequential(model, Function(lambda z: z + 0 * z.sign()))
     audit = mg.audit(opaque, examples, threat)

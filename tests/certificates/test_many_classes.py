@@ -86,14 +86,14 @@ def local_case(classes):
 
 
 def test_local_bounds_halve_a_batch_that_does_not_fit(monkeypatch, capsys):
-    case, survey = local_case(20), IntermediateBounds.survey
+    case, relax = local_case(20), IntermediateBounds.relax
     expected = predict(*case)
 
-    def within_memory(surveyor, points, *rest):
-        torch.empty(2**60 if len(points) > 1 else 0)
-        return survey(surveyor, points, *rest)
+    def within_memory(bounds, domain, *rest):
+        torch.empty(2**60 if len(domain.anchor) > 1 else 0)
+        return relax(bounds, domain, *rest)
 
-    monkeypatch.setattr(IntermediateBounds, "survey", within_memory)
+    monkeypatch.setattr(IntermediateBounds, "relax", within_memory)
     result = predict(*case)
     assert result.method == expected.method and "quadratic" in result.method
     assert torch.equal(result.open_classes, expected.open_classes)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import margrave as mg
-from margrave.certificates import local
-from margrave.proofs import ascent
+from margrave.certificates import schedule
+from margrave.proofs.crown import ascent
 from margrave.proofs.sdp import semidefinite
 
 NETWORKS = {
@@ -52,7 +52,8 @@ def test_the_verdicts_are_those_of_the_cpu(device, name, norm):
 def test_a_search_runs_on_the_device_and_proves_what_the_cpu_does(device, method, monkeypatch):
     model, examples, threat = problem("dense", "l2")
     threat, searched = threat.at(2.5 * threat.radius), []
-    monkeypatch.setitem(local.STAGES, "default", (local.Stage(method, 6e10, 28),))
+    verifier = next(s.verifier for s in schedule.STAGES["default"] if s.verifier.name == method)
+    monkeypatch.setitem(schedule.STAGES, "default", (schedule.Stage(type(verifier)(6e10, 28)),))
     expected = mg.certify(model, examples, threat)
     module = semidefinite if method == "semidefinite" else ascent
     search = module._search

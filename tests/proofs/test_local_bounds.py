@@ -10,25 +10,28 @@ from torch import nn
 
 from margrave import Threat
 from margrave.graph.capture import capture
-from margrave.proofs.ascent import ascend
-from margrave.proofs.ball import Ball
-from margrave.proofs.crown.alpha_crown import Slopes
+from margrave.proofs.crown.alpha_crown import AlphaCROWN
 from margrave.proofs.crown.intermediate_bounds import IntermediateBounds
 from margrave.proofs.crown.receptive_fields import ReceptiveFields
+from margrave.proofs.domain import Domain
 from margrave.proofs.lipschitz.analysis import Analysis
-from margrave.proofs.sdp.sdp_crown import Quadratic
-from margrave.proofs.sdp.semidefinite import semidefinite_bound
+from margrave.proofs.sdp.sdp_crown import SDPCROWN
+from margrave.proofs.sdp.semidefinite import Semidefinite
 
 CASES = int(os.environ.get("MARGRAVE_ARCHITECTURES", "12"))
+FAR = 10
 
 
-def surveyed(graph, inputs, threat, operations=1e12):
-    ball = Ball.around(inputs, threat)
-    return IntermediateBounds(Analysis(graph)).survey(inputs.flatten(1), ball, operations)[0]
+def relaxed(graph, inputs, threat, operations=1e12):
+    return IntermediateBounds(Analysis(graph)).relax(Domain.around(inputs, threat), operations)[0]
 
 
-def optimised(family, area, rows, steps):
-    return ascend(family, area, rows, torch.zeros(len(rows), dtype=torch.float64), steps)
+def optimised(verifier, network, rows, steps, needed=0.0):
+    return verifier(0, steps).search(network, rows, torch.full((len(rows),), needed).double())
+
+
+def semidefinite_bound(network, row, needed, steps):
+    return Semidefinite(0, steps).search(network, row[None], row.new_tensor([needed])).item()
 
 
 def inside(changes, point, threat):
@@ -71,28 +74,33 @@ def test_no_search_goes_below_a_bound(seed, exhaustive):
             [searched(model, *each, threat) for each in zip(points, rows, strict=True)]
         )
         truth = truth - clean + 1e-12 * graph(points).norm()
-        area = surveyed(graph, points, threat)
-        rough = surveyed(graph, points, threat, 0)
-        assert (area.lowest(graph.last, rows[:, None])[:, 0] <= truth).all()
-        assert (optimised(Slopes(), area, rows, 6) <= truth).all()
-        assert (optimised(Quadratic(), area if seed % 2 else rough, rows, 12) <= truth).all()
-        assert semidefinite_bound(area.take([0]), rows[0], float(truth[0]), 12) <= truth[0]
+        network = relaxed(graph, points, threat)
+        rough = relaxed(graph, points, threat, 0)
+        # A bound far below the global one would be true but useless.
+        floor = -FAR * Analysis(graph).bounds()[-1] * network.domain.reach * rows.norm(dim=1) - 1e-6
+        for bounds in (
+            network.lowest(graph.last, rows[:, None])[:, 0],
+            optimised(AlphaCROWN, network, rows, 6),
+            optimised(SDPCROWN, network if seed % 2 else rough, rows, 12),
+        ):
+            assert (bounds <= truth).all() and (bounds > floor).all()
+        assert semidefinite_bound(network.take([0]), rows[0], float(truth[0]), 12) <= truth[0]
 
 
 def test_a_relu_is_bounded_by_its_chord():
     # On [-1, 3] the chord is 3(z + 1)/4, so relu(z) - z/2 is at most 3/2: 1 above its value at 1.
     graph = capture(Function(lambda x: x.relu() - x / 2), (1,))
-    area = surveyed(graph, torch.ones(1, 1).double(), Threat("linf", 2, box=None))
-    bounds = area.lowest(graph.last, torch.tensor([[[-1.0], [1.0]]]).double())
+    network = relaxed(graph, torch.ones(1, 1).double(), Threat("linf", 2, box=None))
+    bounds = network.lowest(graph.last, torch.tensor([[[-1.0], [1.0]]]).double())
     assert bounds[0].tolist() == pytest.approx([-1, -1])
     # The lower line z/2 is best for the minimum, which is 1/2 below.
-    best = optimised(Slopes(), area, torch.ones(1, 1).double(), 60)
+    best = optimised(AlphaCROWN, network, torch.ones(1, 1).double(), 60)
     assert -0.52 < best <= -0.5
 
 
 def test_the_box_limits_an_l2_change():
     # The first entry can fall by 0.3 only, which leaves 0.4 for the second.
-    ball = Ball.around(torch.tensor([[0.3, 0.9]]).double(), Threat("l2", 0.5))
+    ball = Domain.around(torch.tensor([[0.3, 0.9]]).double(), Threat("l2", 0.5))
     assert ball.lowest(torch.tensor([[[2.0, 1.0]]]).double()).item() == pytest.approx(-1.0)
     assert ball.lowest(torch.zeros(1, 1, 2).double()).item() == pytest.approx(0)
 
@@ -118,24 +126,24 @@ def test_bounds_are_those_of_plain_crown_or_better():
     layers = [nn.Linear(n, m).double() for n, m in itertools.pairwise([10, 30, 30, 30, 4])]
     model = nn.Sequential(*[each for layer in layers for each in (layer, nn.ReLU())][:-1])
     graph, point, rows = capture(model, (10,)), torch.rand(1, 10).double(), torch.eye(4).double()
-    area = surveyed(graph, point, Threat("linf", 0.1, box=None))
-    ours = model(point) + area.lowest(graph.last, rows[None])
+    network = relaxed(graph, point, Threat("linf", 0.1, box=None))
+    ours = model(point) + network.lowest(graph.last, rows[None])
     assert (ours >= plain_crown(layers, point[0], 0.1, rows) - 1e-9).all()
 
 
-def test_cones_give_the_same_ranges_as_the_whole_graph(monkeypatch):
+def test_receptive_fields_give_the_same_ranges_as_the_whole_graph(monkeypatch):
     block = nn.Sequential(nn.Conv2d(6, 6, 3, padding=2, dilation=2, groups=2), nn.PReLU(6))
     model = nn.Sequential(
         *(nn.Conv2d(2, 6, 3, padding=1, padding_mode="reflect"), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
         *(Function(lambda x, f: x + f(x), block), nn.Tanh(), nn.Conv2d(6, 3, 2, 2, 1), nn.ReLU()),
     )
     graph, points = capture(model, (2, 12, 10)), torch.rand(2, 2, 12, 10).double()
-    assert len(ReceptiveFields(graph).cones(graph.last - 1)) == 12
-    with_cones = surveyed(graph, points, Threat("linf", 0.03))
-    monkeypatch.setattr(ReceptiveFields, "cones", lambda self, target: [])
-    for index, bend in surveyed(graph, points, Threat("linf", 0.03)).bends.items():
-        torch.testing.assert_close(with_cones.bends[index].low, bend.low)
-        torch.testing.assert_close(with_cones.bends[index].high, bend.high)
+    assert len(ReceptiveFields(graph).covering(graph.last - 1)) == 12
+    with_fields = relaxed(graph, points, Threat("linf", 0.03))
+    monkeypatch.setattr(ReceptiveFields, "covering", lambda self, target: [])
+    for index, relaxation in relaxed(graph, points, Threat("linf", 0.03)).relaxations.items():
+        torch.testing.assert_close(with_fields.relaxations[index].low, relaxation.low)
+        torch.testing.assert_close(with_fields.relaxations[index].high, relaxation.high)
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(1.5), Function(max_min)])
@@ -145,11 +153,11 @@ def test_the_semidefinite_bound_closes_much_of_the_gap_to_a_search(activation):
     model = nn.Sequential(nn.Linear(30, 16), activation, residual, activation, nn.Linear(16, 1))
     graph, threat = capture(model.double(), (30,)), Threat("l2", 0.7, box=None)
     point, row = torch.rand(1, 30).double(), torch.ones(1).double()
-    area = surveyed(graph, point, threat)
+    network = relaxed(graph, point, threat)
     truth = (searched(model, point[0], row, threat) - model(point)).item()
-    linear = area.lowest(graph.last, row[None, None]).item()
-    assert (linear + truth) / 2 < semidefinite_bound(area, row, (linear + 3 * truth) / 4, 40)
-    assert semidefinite_bound(area, row, truth, 40) <= truth
+    linear = network.lowest(graph.last, row[None, None]).item()
+    assert (linear + truth) / 2 < semidefinite_bound(network, row, (linear + 3 * truth) / 4, 40)
+    assert semidefinite_bound(network, row, truth, 40) <= truth
 
 
 def test_the_l2_term_gains_on_the_global_bound_of_an_orthogonal_network():
@@ -159,7 +167,7 @@ def test_the_l2_term_gains_on_the_global_bound_of_an_orthogonal_network():
     model = nn.Sequential(*[each for layer in layers for each in (layer, Function(max_min))][:-1])
     graph, threat = capture(model, (40,)), Threat("l2", 1.0)
     points, rows = (torch.rand(4, 40) < 0.3).double(), torch.ones(4, 1).double()
-    area = surveyed(graph, points, threat, 0)
-    bounds = ascend(Quadratic(), area, rows, torch.full((4,), -0.8).double(), 150)
+    network = relaxed(graph, points, threat, 0)
+    bounds = optimised(SDPCROWN, network, rows, 150, -0.8)
     truth = torch.stack([searched(nn.Sequential(model), x, rows[0], threat) for x in points])
     assert (bounds > -0.95).all() and (bounds <= truth - model(points)[:, 0]).all()

@@ -34,6 +34,7 @@ def test_no_slope_is_above_the_bound(seed):
         graph = translate(program, shape, torch.float64)
         analysis = Analysis(graph)
         bound = analysis.bounds()[-1]
+        assert bound < math.inf, kind
         points = torch.randn(8, *shape, dtype=torch.float64)
         points = points.abs() + 0.1 if draw % 2 else points
         matrix = jacobian(model, points[0]).nan_to_num(0.0, 0.0, 0.0)

@@ -22,8 +22,9 @@ from margrave.auditing.runner import AttackRunner
 from margrave.auditing.soundness import SoundnessCheck, attack_certified
 from margrave.auditing.state import Stage
 from margrave.auditing.subject import Subject
-from margrave.certificates.prove import certify_unrefuted
+from margrave.certificates.prove import prove
 from margrave.certificates.record import Certificate
+from margrave.certificates.schedule import Schedule, steps_for
 from margrave.core.baselines import baseline_warnings
 from margrave.core.checks import check_count
 from margrave.core.collectives import gather, join
@@ -78,6 +79,16 @@ def audit(
 
 
 @dataclass
+class _Scouting:
+    """The audit's own short attack, as a step of the schedule. Its breaks count in the audit."""
+
+    runner: AttackRunner
+
+    def run(self, schedule: Schedule) -> None:
+        schedule.give_up(scout(self.runner, schedule.certificate.certified))
+
+
+@dataclass
 class _Cascade:
     model: nn.Module
     runner: AttackRunner
@@ -98,7 +109,7 @@ class _Cascade:
         if self.checkpoint is not None:
             self.checkpoint.certificate = certificate
         certified, proved = claims(certificate, runner)
-        self._appoint_referee(proved)
+        self._check_breaks_against(proved)
 
         escalated = runner.threat.radius > 0 and self._attack(certified, proved, certificate)
         if certificate is not None:
@@ -131,19 +142,14 @@ class _Cascade:
 
     def _certify(self, like: Certificate | None) -> Certificate:
         """Make a certificate, at the effort and level of ``like`` if that is given."""
-        runner = self.runner
-
-        def refute(by_global_bound: Certificate) -> Tensor:
-            """Spare the local bounds the examples that a short attack breaks."""
-            return scout(runner, by_global_bound.certified)
-
-        return certify_unrefuted(
+        runner, effort = self.runner, cast(Effort, like.effort) if like else self.effort
+        return prove(
             self.model,
             runner.split,
             runner.threat,
-            effort=cast(Effort, like.effort) if like else self.effort,
+            steps_for(effort, _Scouting(runner)),
+            effort=effort,
             level=like.level if like else 1,
-            refute=refute,
             identities=(self.subject.model, self.subject.examples),
         )
 
@@ -161,7 +167,7 @@ class _Cascade:
             caveats.append(f"Some attacks had no gradient to follow, so they were weak. {lack}")
         return caveats
 
-    def _appoint_referee(self, proved: Tensor) -> None:
+    def _check_breaks_against(self, proved: Tensor) -> None:
         runner, state = self.runner, self.runner.state
         runner.on_break = SoundnessCheck(self.model, runner.split, runner.threat, proved)
         for example in (state.broken & (state.distances < proved)).nonzero():

@@ -1,7 +1,7 @@
 """Certify examples: the global bound first, then local bounds on what it leaves open."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,10 @@ from margrave.certificates.caveats import (
     saturating_head,
     vacuous_bound,
 )
-from margrave.certificates.local import LocalProver
 from margrave.certificates.radii import ENTRIES_AT_ONCE, Prover
 from margrave.certificates.record import GLOBAL, UNPROVED, Certificate
-from margrave.certificates.screening import quickly_broken
+from margrave.certificates.schedule import Schedule, Step, steps_for
+from margrave.certificates.screening import Screening
 from margrave.core import collectives
 from margrave.core.baselines import baseline_warnings
 from margrave.core.devices import in_smaller_batches
@@ -29,7 +29,7 @@ from margrave.data.identity import examples_identity
 from margrave.data.seen import seen_warnings
 from margrave.data.split import Split, as_split
 from margrave.proofs.lipschitz.bound import bound_of
-from margrave.threats.threat import Effort, Threat, check_effort, check_threat
+from margrave.threats.threat import Effort, Threat, check_threat
 
 
 def certify(
@@ -45,9 +45,13 @@ def certify(
     "quick" uses the global Lipschitz bound alone; "default" and "complete" add local bounds.
     At ``level`` 1 the claim is about the stored weights in exact arithmetic. Level 2 also
     subtracts the worst rounding of the model's own float types.
+
+    >>> point = torch.tensor([[0.9, 0.1]])
+    >>> certify(nn.Identity(), (point, [0]), Threat("l2", 0.5)).method
+    ('global',)
     """
-    split = as_split(examples)
-    certificate = certify_unrefuted(model, split, threat, effort=effort, level=level)
+    split, steps = as_split(examples), steps_for(effort, Screening())
+    certificate = prove(model, split, threat, steps, effort=effort, level=level)
     return replace(certificate, warnings=(*certificate.warnings, *seen_warnings(model, split)))
 
 
@@ -56,26 +60,26 @@ def predict(
 ) -> Certificate:
     """Certify the model's own answers: the labels of the result are its predictions."""
     split = as_split(inputs if isinstance(inputs, Split) else (inputs, torch.zeros(len(inputs))))
-    return certify_unrefuted(model, split, threat, effort=effort, labelled=False)
+    return prove(
+        model, split, threat, steps_for(effort, Screening()), effort=effort, labelled=False
+    )
 
 
-def certify_unrefuted(
+def prove(
     model: nn.Module,
     split: Split,
     threat: Threat,
+    steps: Sequence[Step],
     *,
     effort: Effort = "default",
     level: int = 1,
     labelled: bool = True,
-    refute: Callable[[Certificate], Tensor] | None = None,
     identities: tuple[str, str] | None = None,
 ) -> Certificate:
-    """``refute`` takes the place of the quick attack that spares local bounds the broken examples.
+    """Apply the global bound, and then run ``steps`` on the examples that it leaves open.
 
-    Every process calls it once, with the global certificate; it returns a mask of those examples.
     ``identities`` are those of the model and the examples, if the caller has them already.
     """
-    check_effort(effort)
     if level not in (1, 2):
         raise InputError(f"level must be 1 (exact arithmetic) or 2 (as executed), not {level!r}.")
     check_threat(threat)
@@ -102,10 +106,9 @@ def certify_unrefuted(
             examples_identity=subject[1],
             class_names=split.classes,
         )
-        if effort == "quick" or not threat.radius:
-            return certificate
-        broken = refute(certificate) if refute else quickly_broken(prover, split, certificate)
-        return LocalProver(prover, split, certificate).run(broken.cpu() | ~finite)
+        schedule = Schedule(prover, split, certificate)
+        schedule.give_up(~finite)
+        return schedule.run(steps if threat.radius else ())
 
 
 def _globally(prover: Prover, split: Split, labelled: bool) -> tuple[Certificate, Tensor]:
@@ -151,7 +154,7 @@ def _my_share(prover: Prover, split: Split) -> tuple[Tensor, ...]:
     open_classes = torch.empty(count, prover.classes, dtype=torch.bool)
     finite = torch.empty(count, dtype=torch.bool)
 
-    def prove(part: slice) -> int:
+    def work(part: slice) -> int:
         margins = prover.margins(split.batch(slice(first + part.start, first + part.stop))[0])
         each = prover.radii(margins, constants)
         predictions[part], finite[part] = margins.predictions, margins.finite
@@ -159,6 +162,6 @@ def _my_share(prover: Prover, split: Split) -> tuple[Tensor, ...]:
         return len(each)
 
     with judging(prover.model), torch.no_grad(), progress("Certifying", count) as advance:
-        for done in in_smaller_batches(prove, count, size):
+        for done in in_smaller_batches(work, count, size):
             advance(done)
     return predictions, radii, open_classes, finite

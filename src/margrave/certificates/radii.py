@@ -52,10 +52,11 @@ class Prover:
         input_type: torch.dtype = torch.float32,
     ) -> None:
         self.model, self.threat, self.effort, self.level = model, threat, effort, level
+        # A change of size r is at most r · stretch long in l2: √d for l∞.
+        stretch = threat.provable().l2_stretch(math.prod(input_shape))
+        self.stretch = 1.0 if stretch == 1 else up(stretch)
         self.captured = capture(model, input_shape)
         self.units = threat.units(torch.zeros((), dtype=torch.float64))
-        # An l∞ ball of radius r lies in the l2 ball of radius r√d.
-        self.stretch = up(math.sqrt(math.prod(input_shape))) if threat.norm == "linf" else 1.0
         probes = to_model(torch.zeros(2, *input_shape, dtype=input_type), model)
         self.executed: Arithmetic | None = None
         with judging(model), torch.no_grad():
@@ -100,7 +101,7 @@ class Prover:
 
     def points(self, inputs: Tensor) -> Tensor:
         """Return raw inputs as the graph takes them: never rounded to the model's type."""
-        return (inputs.detach().cpu().double() / self.units).flatten(1)
+        return self.threat.scaled(inputs.detach().cpu().double()).flatten(1)
 
     def margins(self, inputs: Tensor) -> Margins:
         """Evaluate in float64 and check against the model. Call this inside ``judging``."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from margrave.graph.frozen import Graph
-from margrave.proofs.crown.crown import Neighbourhood
+from margrave.proofs.crown.relaxed import RelaxedNetwork
 
 Value = TypeVar("Value")
 
@@ -33,14 +33,14 @@ def moved(value: Value, device: torch.device) -> Value:
     return given
 
 
-def for_searching(area: Neighbourhood, device: torch.device) -> Neighbourhood:
-    """Return ``area`` in float32 on ``device``."""
-    rough = area.take(slice(None), torch.float32)
+def for_searching(network: RelaxedNetwork, device: torch.device) -> RelaxedNetwork:
+    """Return ``network`` in float32 on ``device``."""
+    rough = network.take(slice(None), torch.float32)
     if device.type == "cpu":
         return rough
-    graph = _graphs.get(area.graph)
+    graph = _graphs.get(network.graph)
     if graph is None:
-        graph = _graphs[area.graph] = moved(area.graph, device)
-    bends = {index: replace(each, op=graph.nodes[index].op) for index, each in rough.bends.items()}
-    parts = {name: getattr(rough, name) for name in ("ball", "reach", "slack", "ranges")}
-    return replace(rough, graph=graph, bends=moved(bends, device), **moved(parts, device))
+        graph = _graphs[network.graph] = moved(network.graph, device)
+    relaxations = {i: replace(r, op=graph.nodes[i].op) for i, r in rough.relaxations.items()}
+    parts = {name: getattr(rough, name) for name in ("domain", "reach", "slack", "ranges")}
+    return replace(rough, graph=graph, **moved({**parts, "relaxations": relaxations}, device))

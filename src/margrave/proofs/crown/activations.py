@@ -1,4 +1,4 @@
-"""Linear bounds of the nonlinear operators, on the changes from their clean values.
+"""Linear bounds of the nonlinear operators, on the changes from their values at the anchor.
 
 Each field has one row an example. ``low`` and ``high`` bound the change of each neuron from
 ``centre``. Rounding is left to the caller, which charges each node a multiple of the rows' norms.
@@ -43,7 +43,7 @@ class Relaxation:
             return MaxRelaxation(op, centre, low, high)
         return Relaxation(op, centre, low, high)
 
-    def turned(self, vectors: Tensor) -> Tensor:
+    def rotated(self, vectors: Tensor) -> Tensor:
         """Change between the operator's coordinates and its neurons', either way."""
         return vectors
 
@@ -55,7 +55,7 @@ class Relaxation:
         """Bound the output's change, given the input's, if the operator allows."""
         return None
 
-    def pull(self, rows: Tensor, choices: Tensor | None = None) -> tuple[Tensor, Tensor] | None:
+    def backward(self, rows: Tensor, alphas: Tensor | None = None) -> tuple[Tensor, Tensor] | None:
         """Return g and d with ``rows · (output's change) ≥ g · (input's change) + d``."""
         return None
 
@@ -90,13 +90,13 @@ class ReLURelaxation(Relaxation):
         return (self.centre + self.low < 0) & (self.centre + self.high > 0) & (self.slope != 1)
 
     @cached_property
-    def default_choices(self) -> Tensor:
+    def default_alphas(self) -> Tensor:
         return (2 * self.centre + self.low + self.high > 0).to(self.centre)
 
     @cached_property
     def _chord(self) -> tuple[Tensor, Tensor]:
         low, high = self.centre + self.low, self.centre + self.high
-        slope = torch.where(self.unstable, high / (high - low), self.default_choices)
+        slope = torch.where(self.unstable, high / (high - low), self.default_alphas)
         height = torch.maximum(low.relu() - slope * low, high.relu() - slope * high)
         return slope, height + slope * self.centre - self.centre.relu()
 
@@ -111,7 +111,7 @@ class ReLURelaxation(Relaxation):
         low = torch.where(rising, self.low.maximum(kink), self.low)
         return slope, shift, low, torch.where(rising, self.high, self.high.minimum(kink))
 
-    def turned(self, vectors: Tensor) -> Tensor:
+    def rotated(self, vectors: Tensor) -> Tensor:
         return rotate(vectors) if isinstance(self.op, MaxMin) else vectors
 
     def looseness(self) -> Tensor:
@@ -126,20 +126,20 @@ class ReLURelaxation(Relaxation):
         changes = self.op(values) - self.op(self.centre)
         return changes.amin(0), changes.amax(0)
 
-    def pull(self, rows: Tensor, choices: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        rows, leaks = self.turned(rows), self.leaks
-        bent = rows * (1 - self.slope) if leaks else rows
-        centre, alpha = self.centre, self.default_choices
-        if choices is not None:
+    def backward(self, rows: Tensor, alphas: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        rows, leaks = self.rotated(rows), self.leaks
+        on_relu = rows * (1 - self.slope) if leaks else rows
+        centre, alpha = self.centre, self.default_alphas
+        if alphas is not None:
             centre = centre[:, None]
-            alpha = torch.where(self.unstable[:, None], choices.clamp(0, 1), alpha[:, None])
+            alpha = torch.where(self.unstable[:, None], alphas.clamp(0, 1), alpha[:, None])
         chord, height = self._chord
-        above, below = bent.clamp(min=0), bent.clamp(max=0)
+        above, below = on_relu.clamp(min=0), on_relu.clamp(max=0)
         offset = dot(above, alpha * centre - centre.relu()) + dot(below, height)
-        pulled = torch.addcmul(
+        earlier = torch.addcmul(
             below * chord[:, None], above, alpha.view(len(rows), -1, rows.shape[2])
         )
-        return self.turned(pulled + rows * self.slope if leaks else pulled), offset
+        return self.rotated(earlier + rows * self.slope if leaks else earlier), offset
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ class SmoothRelaxation(Relaxation):
             return self._monotone_image(self.centre, self.low, self.high)
         return self._range(0.0)
 
-    def pull(self, rows: Tensor, choices: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def backward(self, rows: Tensor, alphas: Tensor | None = None) -> tuple[Tensor, Tensor]:
         slope, middle, half = self._lines
         return rows * slope[:, None], dot(rows, middle) - dot(rows.abs(), half)
 
@@ -202,10 +202,10 @@ class MaxRelaxation(Relaxation):
     def image(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         return self._monotone_image(self.centre, low, high)
 
-    def pull(self, rows: Tensor, choices: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def backward(self, rows: Tensor, alphas: Tensor | None = None) -> tuple[Tensor, Tensor]:
         likely, depth, top, slope, height = self._lines
         above, below = rows.clamp(min=0), rows.clamp(max=0)
-        pulled = rows.new_zeros(*rows.shape[:2], self.op.size)
-        pulled = pulled.scatter_add(2, likely[:, None].expand(rows.shape), above)
-        pulled = pulled.scatter_add(2, top[:, None].expand(rows.shape), below * slope[:, None])
-        return pulled, dot(above, depth) + dot(below, height)
+        earlier = rows.new_zeros(*rows.shape[:2], self.op.size)
+        earlier = earlier.scatter_add(2, likely[:, None].expand(rows.shape), above)
+        earlier = earlier.scatter_add(2, top[:, None].expand(rows.shape), below * slope[:, None])
+        return earlier, dot(above, depth) + dot(below, height)

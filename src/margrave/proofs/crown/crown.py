@@ -1,102 +1,67 @@
-"""Backward linear bounds (CROWN; Zhang et al., arXiv 1811.00866) around a batch of examples.
+"""CROWN (Zhang et al., arXiv 1811.00866): one backward pass of linear bounds for each atom."""
 
-Everything is stated for δ, the exact value of a node at the changed input less its computed clean
-value. So biases drop out, and a node's rounding is charged once, where it arises.
-"""
-
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from margrave.graph.frozen import Graph
-from margrave.graph.operators import Affine, Concat
-from margrave.graph.rounding import lengths
-from margrave.proofs.ball import Ball
-from margrave.proofs.crown.activations import Relaxation, ReLURelaxation, dot
-from margrave.proofs.lipschitz.gains import Gain
+from margrave.proofs.crown.relaxed import RelaxedNetwork
+from margrave.proofs.verifier import Query, Verdicts
 
-Record = TypeVar("Record", Ball, Relaxation)
+ENTRIES_AT_ONCE = 2**21
+ATOMS_AT_ONCE = 128
+# An example with more open clauses than this gets no search.
+MOST_CLAUSES = 32
 
 
 @dataclass(frozen=True)
-class Neighbourhood:
-    """What is known of each node, with one row an example.
+class CROWN:
+    """Spends ``operations`` an example on neurons' ranges, and proves a clause by one of its atoms.
 
-    ``reach`` bounds ‖δ‖. Passing a row c back through a node costs at most ``‖c‖ · slack`` in
-    rounding. ``ranges`` bound the entries of δ at the nodes that have no linear bounds.
+    A subclass tightens the atoms that stay open, with ``steps`` of its own ``search``.
     """
 
-    graph: Graph
-    gains: list[Gain]
-    ball: Ball
-    reach: list[Tensor]
-    slack: list[Tensor]
-    bends: dict[int, Relaxation]
-    ranges: dict[int, tuple[Tensor, Tensor]]
+    name: ClassVar[str] = "linear"
+    operations: float
+    steps: int = 0
 
-    @property
-    def kinks(self) -> dict[int, ReLURelaxation]:
-        return {
-            index: bend for index, bend in self.bends.items() if isinstance(bend, ReLURelaxation)
-        }
-
-    def take(self, examples: Any, dtype: torch.dtype = torch.float64) -> "Neighbourhood":
-        """Select examples. Any type but float64 is for searching, and proves nothing."""
-
-        def pick(values: Tensor) -> Tensor:
-            return values[examples].to(dtype)
-
-        def picked(record: Record) -> Record:
-            given = {field.name: getattr(record, field.name) for field in fields(record)}
-            rows: dict[str, Any] = {k: pick(v) for k, v in given.items() if torch.is_tensor(v)}
-            return replace(record, **rows)
-
-        return replace(
-            self,
-            ball=picked(self.ball),
-            reach=[pick(each) for each in self.reach],
-            slack=[pick(each) for each in self.slack],
-            bends={index: picked(bend) for index, bend in self.bends.items()},
-            ranges={index: (pick(low), pick(high)) for index, (low, high) in self.ranges.items()},
-        )
-
-    def lowest(
-        self, target: int, rows: Tensor, choices: Mapping[int, Tensor] | None = None
+    def search(
+        self, network: RelaxedNetwork, rows: Tensor, needed: Tensor, device: torch.device
     ) -> Tensor:
-        """Bound ``rows · δ`` at ``target`` from below, for ``(examples, count, size)`` rows."""
-        bound = rows.new_zeros(rows.shape[:2])
-        pending = {target: rows}
-        for index in range(target, 0, -1):
-            if index not in pending:
-                continue
-            rows = pending.pop(index)
-            parts, offset = self.pull(index, rows, (choices or {}).get(index))
-            bound = bound + offset
-            for source, part in zip(self.graph.nodes[index].inputs, parts, strict=False):
-                pending[source] = pending[source] + part if source in pending else part
-        if 0 in pending:
-            bound = bound + self.ball.lowest(pending[0])
-        return bound.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        """Bound ``rows · δ`` from below, with one row an example. Stop once above ``needed``."""
+        return torch.full_like(needed, -torch.inf)
 
-    def pull(
-        self, index: int, rows: Tensor, choices: Tensor | None = None
-    ) -> tuple[list[Tensor], Tensor]:
-        """Return rows for the node's inputs, and the constant that completes the lower bound."""
-        node = self.graph.nodes[index]
-        offset = rows.new_zeros(())
-        if rows.dtype == torch.float64:
-            offset = -lengths(rows) * self.slack[index][:, None]
-        if isinstance(node.op, Affine):
-            return [node.op.map.adjoint(rows.flatten(0, 1)).unflatten(0, rows.shape[:2])], offset
-        if isinstance(node.op, Concat):
-            return list(rows.split([self.graph.nodes[i].size for i in node.inputs], 2)), offset
-        if index not in self.bends:
-            return [rows, rows], offset
-        if lines := self.bends[index].pull(rows, choices):
-            return [lines[0]], offset + lines[1]
-        low, high = self.ranges[index]
-        by_range = dot(rows.clamp(min=0), low) + dot(rows.clamp(max=0), high)
-        return [], offset + by_range.maximum(-lengths(rows) * self.reach[index][:, None])
+    def verify(self, query: Query) -> Verdicts:
+        network, outputs = query.bounds.relax(query.domain, self.operations)
+        claim, width = query.property, outputs.shape[1]
+        needed, wanted = claim.needed(outputs), query.wanted[:, claim.clauses]
+        changes = torch.full_like(needed, -torch.inf)
+        # Each example has its own atoms, filled up with others to the longest list.
+        listed = wanted.byte().topk(int(wanted.sum(1).max()), sorted=False).indices
+        at_once = 1 + ENTRIES_AT_ONCE // (len(wanted) * max(n.size for n in network.graph.nodes))
+        for atoms in listed.split(at_once, 1) if wanted.any() else ():
+            rows = claim.dense_rows(torch.arange(len(wanted))[:, None], atoms, width)
+            changes.scatter_(1, atoms, network.lowest(network.graph.last, rows))
+
+        def open_clauses() -> Tensor:
+            return query.wanted & ~(claim.by_clause(changes - needed) > 0)
+
+        def tighten(chosen: Tensor) -> None:
+            for part in chosen.nonzero().split(ATOMS_AT_ONCE) if chosen.any() else ():
+                examples, atoms = part.T
+                rows, goals = claim.dense_rows(examples, atoms, width), needed[examples, atoms]
+                found = self.search(network.take(examples), rows, goals, query.device)
+                changes[examples, atoms] = found.maximum(changes[examples, atoms])
+
+        # An example is lost with its hardest clause, so the others wait for that one.
+        left, hardness = open_clauses(), -claim.by_clause(-(changes / needed).nan_to_num(0.0))
+        hardest = hardness.where(left, -torch.inf).argmax(1, keepdim=True)
+        first = left[:, claim.clauses] & (claim.clauses == hardest)
+        first &= left.sum(1, keepdim=True) <= MOST_CLAUSES
+        # No search can prove an atom that fails at a point of the domain.
+        first &= (needed < 0) | ~query.domain.holds_anchor[:, None]
+        tighten(first)
+        rest = open_clauses()[:, claim.clauses]
+        tighten(rest & (first & ~rest).any(1, keepdim=True))
+        return Verdicts(claim.by_clause(changes - needed))

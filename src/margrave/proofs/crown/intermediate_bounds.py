@@ -10,10 +10,10 @@ from margrave.graph.convolutions import Convolution
 from margrave.graph.maps import Dense, Fourier, LinearMap
 from margrave.graph.operators import Add, Affine, Concat, MaxMin, Nonlinear
 from margrave.graph.rounding import TINY, UNIT, gamma, lengths
-from margrave.proofs.ball import Ball
 from margrave.proofs.crown.activations import Relaxation
-from margrave.proofs.crown.crown import Neighbourhood
 from margrave.proofs.crown.receptive_fields import ReceptiveField, ReceptiveFields, row_cost
+from margrave.proofs.crown.relaxed import RelaxedNetwork
+from margrave.proofs.domain import Domain
 from margrave.proofs.lipschitz.analysis import Analysis
 from margrave.proofs.lipschitz.evaluation import evaluation_errors, local_error
 
@@ -23,12 +23,12 @@ ENTRIES_AT_ONCE = 2**18
 
 
 class IntermediateBounds:
-    """Builds neighbourhoods on one graph."""
+    """Relaxes one graph on any domain, and keeps what all domains share."""
 
     def __init__(self, analysis: Analysis) -> None:
         self.analysis, self.graph = analysis, analysis.graph
-        self._cutter = ReceptiveFields(self.graph)
-        self._cones: dict[int, list[ReceptiveField]] = {}
+        self._receptive_fields = ReceptiveFields(self.graph)
+        self._fields: dict[int, list[ReceptiveField]] = {}
 
     @cached_property
     def _spreads(self) -> dict[int, tuple[LinearMap, Tensor]]:
@@ -42,52 +42,50 @@ class IntermediateBounds:
                 spreads[index] = absolute, sums.sqrt() * (1 + gamma(squared.terms + 8)) + TINY
         return spreads
 
-    def survey(self, points: Tensor, ball: Ball, operations: float) -> tuple[Neighbourhood, Tensor]:
-        """Return the neighbourhood of ``points``, and their clean outputs.
+    def relax(self, domain: Domain, operations: float) -> tuple[RelaxedNetwork, Tensor]:
+        """Return the network relaxed on ``domain``, and its outputs at the anchor.
 
         Backward passes may spend ``operations`` on each example.
         """
         graph, gains = self.graph, self.analysis.gains
-        centres = list(graph.values(points))
+        centres = list(graph.values(domain.anchor))
         sizes = [lengths(centre) for centre in centres]
         errors = evaluation_errors(graph, gains, self.analysis.shortcuts, sizes)
-        area = Neighbourhood(graph, gains, ball, [ball.reach], [errors[0]], {}, {})
-        intervals = {0: (ball.low, ball.high)}
-        bends_left = sum(isinstance(node.op, Nonlinear) for node in graph.nodes)
-        budget = torch.full((len(points),), float(operations))
+        network = RelaxedNetwork(graph, gains, domain, [domain.reach], [errors[0]], {}, {})
+        intervals = {0: (domain.low, domain.high)}
+        remaining = sum(isinstance(node.op, Nonlinear) for node in graph.nodes)
+        budget = torch.full((len(domain.anchor),), float(operations))
         for index, node in enumerate(graph.nodes[1:], 1):
             given, gain = [intervals[each] for each in node.inputs], gains[index]
-            reaches = torch.stack([area.reach[each] for each in node.inputs])
+            reaches = torch.stack([network.reach[each] for each in node.inputs])
             entering = reaches.norm(dim=0) if isinstance(node.op, Concat) else reaches.sum(0)
             clean = torch.stack([sizes[each] for each in node.inputs]).sum(0)
             extent = torch.stack([lengths(low.abs().maximum(high.abs())) for low, high in given])
             slack = self._slack(index, clean + extent.sum(0) + entering, sizes[index])
             reach = torch.fmin(
                 gain.norm * entering + slack,
-                self.analysis.bounds()[index] * ball.reach + errors[index],
+                self.analysis.bounds()[index] * domain.reach + errors[index],
             ) * (1 + (16 + len(reaches)) * UNIT)
             if isinstance(node.op, Nonlinear):
-                bend = Relaxation.of(node.op, centres[node.inputs[0]], *given[0])
-                limit = (entering + slack)[:, None]
-                widened = _widened((bend.low, bend.high), slack, limit)
-                bend = replace(bend, low=widened[0], high=widened[1])
+                layer = Relaxation.of(node.op, centres[node.inputs[0]], *given[0])
+                ends = _widened((layer.low, layer.high), slack, (entering + slack)[:, None])
+                layer = replace(layer, low=ends[0], high=ends[1])
                 if self._gains_from_passes(index):
-                    bend, spent = self._tightened(
-                        area, index, bend, slack, budget / min(3, bends_left)
-                    )
+                    share = budget / min(3, remaining)
+                    layer, spent = self._tightened(network, index, layer, slack, share)
                     budget = budget - spent
-                area.bends[index], bends_left = bend, bends_left - 1
-                interval = bend.image(*given[0])
+                network.relaxations[index], remaining = layer, remaining - 1
+                interval = layer.image(*given[0])
             else:
                 interval = self._linear_image(index, given, entering)
             everything = torch.full_like(centres[index], torch.inf)
             low, high = _widened(interval or (-everything, everything), slack, reach[:, None])
-            if interval is None and index in area.bends:
-                area.ranges[index] = low, high
+            if interval is None and index in network.relaxations:
+                network.ranges[index] = low, high
             intervals[index] = low, high
-            area.reach.append(reach.minimum(lengths(low.abs().maximum(high.abs()))))
-            area.slack.append(slack)
-        return area, centres[-1]
+            network.reach.append(reach.minimum(lengths(low.abs().maximum(high.abs()))))
+            network.slack.append(slack)
+        return network, centres[-1]
 
     def _slack(self, index: int, entering: Tensor, leaving: Tensor) -> Tensor:
         """Bound all rounding at a node whose inputs, clean or changed, have norm ≤ ``entering``.
@@ -124,49 +122,49 @@ class IntermediateBounds:
         return len(mixing) > 1 or narrow or isinstance(self.graph.nodes[index].op, MaxMin)
 
     def _tightened(
-        self, area: Neighbourhood, index: int, bend: Relaxation, slack: Tensor, budget: Tensor
+        self, network: RelaxedNetwork, index: int, layer: Relaxation, slack: Tensor, budget: Tensor
     ) -> tuple[Relaxation, Tensor]:
         """Bound the side that faces the kink first: if that settles a neuron, skip the other."""
         source, spent = self.graph.nodes[index].inputs[0], torch.zeros_like(budget)
-        if not budget.any() or not bend.looseness().any():
-            return bend, spent
-        if index not in self._cones:
-            paired = isinstance(bend.op, MaxMin)
-            self._cones[index] = [] if paired else self._cutter.cones(source)
-        cones = self._cones[index]
-        costs = [row_cost(cone.graph, cone.graph.last) for cone in cones]
-        cost = sum(costs) / len(costs) if cones else row_cost(self.graph, source)
+        if not budget.any() or not layer.looseness().any():
+            return layer, spent
+        if index not in self._fields:
+            paired = isinstance(layer.op, MaxMin)
+            self._fields[index] = [] if paired else self._receptive_fields.covering(source)
+        fields = self._fields[index]
+        costs = [row_cost(field.graph, field.graph.last) for field in fields]
+        cost = sum(costs) / len(costs) if fields else row_cost(self.graph, source)
         for side in (1.0, -1.0):
-            scores = bend.looseness()
+            scores = layer.looseness()
             ranks = scores.argsort(dim=1, descending=True, stable=True).argsort(1)
             chosen = (scores > 0) & (ranks + 1 <= budget[:, None] / (2 * cost))
-            signs = torch.where(bend.centre > 0, side, -side).double() * chosen
-            found = torch.empty_like(signs) if cones else _passes(area, source, signs, bend)
-            for cone in cones:
-                part = signs[:, cone.neurons]
-                found[:, cone.neurons] = _passes(cone.of(area), cone.graph.last, part, bend)
+            signs = torch.where(layer.centre > 0, side, -side).double() * chosen
+            found = torch.empty_like(signs) if fields else _passes(network, source, signs, layer)
+            for field in fields:
+                part = signs[:, field.neurons]
+                found[:, field.neurons] = _passes(field.of(network), field.graph.last, part, layer)
             found = found - slack[:, None]
-            low = torch.where(signs > 0, bend.low.maximum(found), bend.low)
-            high = torch.where(signs < 0, bend.high.minimum(-found), bend.high)
-            bend, spent = replace(bend, low=low, high=high), spent + cost * chosen.sum(1)
-        return bend, spent
+            low = torch.where(signs > 0, layer.low.maximum(found), layer.low)
+            high = torch.where(signs < 0, layer.high.minimum(-found), layer.high)
+            layer, spent = replace(layer, low=low, high=high), spent + cost * chosen.sum(1)
+        return layer, spent
 
 
-def _passes(area: Neighbourhood, source: int, signs: Tensor, bend: Relaxation) -> Tensor:
+def _passes(network: RelaxedNetwork, source: int, signs: Tensor, layer: Relaxation) -> Tensor:
     """Bound each neuron's change times its sign from below, where that sign is not 0."""
     found = torch.full_like(signs, -torch.inf)
-    widest = max(node.size for node in area.graph.nodes[: source + 1])
+    widest = max(node.size for node in network.graph.nodes[: source + 1])
     at_once = max(32, ENTRIES_AT_ONCE // widest)
     counts, order = (signs != 0).sum(1), (signs == 0).argsort(dim=1, stable=True)
     waiting = counts.argsort(descending=True, stable=True)[: int((counts > 0).sum())]
     while len(waiting):
         most = int(counts[waiting[0]])
         group, waiting = waiting.tensor_split([max(1, at_once // most)])
-        part = area.take(group)
+        part = network.take(group)
         for neurons in order[group, :most].split(at_once, 1):
             rows = signs.new_zeros(*neurons.shape, signs.shape[1])
             rows.scatter_(2, neurons[:, :, None], signs[group].gather(1, neurons)[:, :, None])
-            found[group[:, None], neurons] = part.lowest(source, bend.turned(rows))
+            found[group[:, None], neurons] = part.lowest(source, layer.rotated(rows))
     return found
 
 

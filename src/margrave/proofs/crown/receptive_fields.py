@@ -1,7 +1,7 @@
 """The part of a convolutional graph that one tile of a feature map depends on.
 
-A backward pass from a neuron touches only its receptive field. A cone is that field as a small
-graph of its own, which makes passes from early layers tens of times cheaper.
+A backward pass from a neuron touches only its receptive field. Cutting that field out as a small
+graph of its own makes passes from early layers tens of times cheaper.
 """
 
 import math
@@ -16,7 +16,7 @@ from margrave.graph.convolutions import Convolution
 from margrave.graph.frozen import Graph, Node
 from margrave.graph.maps import Dense, Gather, LinearMap, Scale
 from margrave.graph.operators import Add, Affine, Curve, Kink, Operator, Pool
-from margrave.proofs.crown.crown import Neighbourhood
+from margrave.proofs.crown.relaxed import RelaxedNetwork
 
 TILES_A_SIDE = 8
 DENSE_FROM = 0.12
@@ -56,22 +56,23 @@ class ReceptiveField:
     origins: tuple[int, ...]
     entries: tuple[Tensor, ...]
 
-    def of(self, area: Neighbourhood) -> Neighbourhood:
-        """Restrict a neighbourhood. Its bounds on whole nodes hold for their parts too."""
-        bends = {}
+    def of(self, network: RelaxedNetwork) -> RelaxedNetwork:
+        """Restrict a relaxed network. Its bounds on whole nodes hold for their parts too."""
+        relaxations = {}
         for index, node in enumerate(self.graph.nodes):
             if isinstance(node.op, Kink | Curve | Pool):
-                bend, kept = area.bends[self.origins[index]], self.entries[node.inputs[0]]
-                parts = (each[:, kept] for each in (bend.centre, bend.low, bend.high))
-                bends[index] = type(bend)(node.op, *parts)
-        low, high = (each[:, self.entries[0]] for each in (area.ball.low, area.ball.high))
-        return Neighbourhood(
+                whole, kept = network.relaxations[self.origins[index]], self.entries[node.inputs[0]]
+                parts = (each[:, kept] for each in (whole.centre, whole.low, whole.high))
+                relaxations[index] = type(whole)(node.op, *parts)
+        domain, kept = network.domain, self.entries[0]
+        anchor, low, high = (each[:, kept] for each in (domain.anchor, domain.low, domain.high))
+        return RelaxedNetwork(
             self.graph,
-            [area.gains[origin] for origin in self.origins],
-            replace(area.ball, low=low, high=high),
-            [area.reach[origin] for origin in self.origins],
-            [area.slack[origin] for origin in self.origins],
-            bends,
+            [network.gains[origin] for origin in self.origins],
+            replace(domain, anchor=anchor, low=low, high=high),
+            [network.reach[origin] for origin in self.origins],
+            [network.slack[origin] for origin in self.origins],
+            relaxations,
             {},
         )
 
@@ -83,14 +84,14 @@ def row_cost(graph: Graph, target: int) -> float:
 
 
 class ReceptiveFields:
-    """Cuts cones from one graph, until they hold ``capacity`` coefficients."""
+    """Cuts receptive fields from one graph, until they hold ``capacity`` coefficients."""
 
     def __init__(self, graph: Graph, capacity: float = 4e7) -> None:
         self.graph, self.capacity = graph, capacity
         self._rows: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def cones(self, target: int) -> list[ReceptiveField]:
-        """Return cones that cover the target's neurons once each, or none if they would not pay."""
+    def covering(self, target: int) -> list[ReceptiveField]:
+        """Return fields that cover the target's neurons once each, or none if they cost more."""
         nodes = self.graph.nodes[1 : target + 1]
         layers = [n.op.map for n in nodes if isinstance(n.op, Affine)]
         planes = [layer.result for layer in layers if isinstance(layer, Convolution)]

@@ -11,6 +11,7 @@ from margrave.graph.operators import Affine, Concat, Nonlinear
 from margrave.graph.rounding import TINY, UNIT, length, product, total
 from margrave.proofs.lipschitz.gains import Gain, split_slope
 from margrave.proofs.lipschitz.matrices import spectral_norm
+from margrave.proofs.walk import walk_backward
 
 
 @dataclass(frozen=True)
@@ -42,24 +43,21 @@ class Linearised:
         op, gain = self.graph.nodes[index].op, self.gains[index]
         return split_slope(op, gain)[0] if isinstance(op, Nonlinear) else gain.norm
 
-    def pull(self, target: int, rows: Rows) -> Iterator[tuple[int, Rows]]:
+    def backward(self, target: int, rows: Rows) -> Iterator[tuple[int, Rows]]:
         """Yield ``rows`` times the map from each earlier node to ``target``, latest first."""
-        pending = {target: rows}
-        while pending:
-            index = max(pending)
-            rows, node = pending.pop(index), self.graph.nodes[index]
-            yield index, rows
-            if not node.inputs or not self.slope(index):
-                continue
+
+        def rule(index: int, rows: Rows) -> list[Rows]:
+            node = self.graph.nodes[index]
+            if not self.slope(index):
+                return []
             if isinstance(node.op, Concat):
                 sizes = [self.graph.nodes[source].size for source in node.inputs]
-                parts = [Rows(part, rows.error) for part in rows.values.split(sizes, 1)]
-            else:
-                parts = [self._through(index, rows, backwards=True)] * len(node.inputs)
-            for source, part in zip(node.inputs, parts, strict=True):
-                pending[source] = pending[source] + part if source in pending else part
+                return [Rows(part, rows.error) for part in rows.values.split(sizes, 1)]
+            return [self._through(index, rows, backwards=True)] * len(node.inputs)
 
-    def push(self, source: int, rows: Rows) -> Iterator[tuple[int, Rows]]:
+        return walk_backward(self.graph, target, rows, rule)
+
+    def forward(self, source: int, rows: Rows) -> Iterator[tuple[int, Rows]]:
         """Yield the images of ``rows`` at each later node that ``source`` reaches."""
         live = {source: rows}
         for index in range(source + 1, len(self.graph.nodes)):
@@ -81,7 +79,7 @@ class Linearised:
 
     def between(self, source: int, target: int) -> Rows | None:
         """Return the matrix from ``source`` to ``target``, or None where it is zero."""
-        for index, rows in self.pull(target, Rows.identity(self.graph.nodes[target].size)):
+        for index, rows in self.backward(target, Rows.identity(self.graph.nodes[target].size)):
             if index <= source:
                 return rows if index == source else None
         return None

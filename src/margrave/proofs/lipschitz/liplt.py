@@ -1,7 +1,7 @@
 """LipLT (Fazlyab et al., arXiv 2310.00116) on a general graph.
 
 Each activation is c·x plus an r-Lipschitz rest. With N(s, t) the norm of the linear part from
-node s to node t, and d any waist before t, the bounds m satisfy
+node s to node t, and d any cut node before t, the bounds m satisfy
 
     m[t] ≤ N(d, t) · m[d] + Σ N(j, t) · r[j] · m[input of j]    over activations j after d.
 
@@ -17,7 +17,7 @@ from margrave.graph.rounding import product, total
 from margrave.proofs.lipschitz.gains import joined, split_slope
 from margrave.proofs.lipschitz.linearised import Linearised
 
-# Products span at most this many cut_nodes. With ReLU a longer one would weigh 2^-16.
+# Products span at most this many cut nodes. With ReLU a longer one would weigh 2^-16.
 WINDOW = 16
 
 Reach = list[dict[int, float]]
@@ -33,8 +33,8 @@ class Shortcut:
     linear: bool = False
 
 
-def anchors(graph: Graph) -> set[int]:
-    """Return the nodes at which products start: the input, activations and forking cut_nodes."""
+def product_starts(graph: Graph) -> set[int]:
+    """Return the nodes at which products start: the input, activations and forking cut nodes."""
     forks = {index for index in graph.cut_nodes if len(graph.readers[index]) > 1}
     return {0} | forks | {i for i, n in enumerate(graph.nodes) if isinstance(n.op, Nonlinear)}
 
@@ -49,8 +49,8 @@ def by_end(shortcuts: Iterable[Shortcut]) -> dict[int, list[Shortcut]]:
 def linear_reach(
     network: Linearised, shortcuts: Sequence[Shortcut], measured: Mapping[int, Mapping[int, float]]
 ) -> Reach:
-    """Return N(s, t) as ``reach[t][s]``, for the recent anchors s that reach t at all."""
-    graph, starts, endings = network.graph, anchors(network.graph), by_end(shortcuts)
+    """Return N(s, t) as ``reach[t][s]``, for the recent starts s that reach t at all."""
+    graph, starts, endings = network.graph, product_starts(network.graph), by_end(shortcuts)
     reach: Reach = []
     cuts: list[int] = []
     for index, node in enumerate(graph.nodes):

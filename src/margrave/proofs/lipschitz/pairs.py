@@ -11,7 +11,7 @@ from margrave.graph.operators import Affine, Nonlinear
 from margrave.graph.rounding import TINY, UNIT, gamma, length, lengths, product, total, up
 from margrave.proofs.lipschitz.eclipse import Ellipsoid
 from margrave.proofs.lipschitz.linearised import Linearised, Rows
-from margrave.proofs.lipschitz.liplt import WINDOW, anchors, rest_bound
+from margrave.proofs.lipschitz.liplt import WINDOW, product_starts, rest_bound
 
 # Beyond this many classes, no table of all their pairs is made.
 MOST_CLASSES_TABLED = 2048
@@ -23,16 +23,16 @@ ROUNDED_UP = 1 + 8 * UNIT
 def backward_table(
     network: Linearised, bounds: Sequence[float], *, head_only: bool, per_class: bool = False
 ) -> Tensor:
-    """Apply LipLT's sum to each pair's row, or stop at the first waist for ``head_only``.
+    """Apply LipLT's sum to each pair's row, or stop at the first cut node for ``head_only``.
 
     ``per_class`` bounds each logit alone, and adds two such bounds.
     """
     graph = network.graph
-    classes, starts = graph.nodes[-1].size, anchors(graph)
+    classes, starts = graph.nodes[-1].size, product_starts(graph)
     best = torch.full((classes, classes), math.inf, dtype=torch.float64)
     rests = torch.zeros_like(best)
     cuts, spent = 0, 0.0
-    for index, rows in network.pull(graph.last, Rows.identity(classes)):
+    for index, rows in network.backward(graph.last, Rows.identity(classes)):
         node = graph.nodes[index]
         if index in starts:
             table = _distances(rows, per_class)
@@ -96,7 +96,7 @@ def _last_layer(network: Linearised) -> tuple[int, Rows] | None:
             continue
         if nodes[index].size * max(node.size for node in nodes[index:]) > MOST_ENTRIES:
             return None
-        for reached, rows in network.push(index, Rows.identity(nodes[index].size)):
+        for reached, rows in network.forward(index, Rows.identity(nodes[index].size)):
             if reached == network.graph.last:
                 return index, Rows(rows.values.T, rows.error)
         return None

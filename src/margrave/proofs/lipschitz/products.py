@@ -12,7 +12,7 @@ from margrave.graph.frozen import Graph
 from margrave.graph.maps import Gather, Scale
 from margrave.graph.operators import Affine, Nonlinear
 from margrave.proofs.lipschitz.linearised import Linearised, Rows
-from margrave.proofs.lipschitz.liplt import Reach, anchors
+from margrave.proofs.lipschitz.liplt import Reach, product_starts
 
 MOST_ENTRIES = 11 * 10**7
 SMALL_SIDE = 1024
@@ -49,7 +49,7 @@ def measured_products(
     with progress("Bounding", sum(job.norm for jobs in routes.values() for job in jobs)) as advance:
         for (home, forwards), jobs in routes.items():
             waiting = {job.far: job for job in jobs}
-            walk = network.push if forwards else network.pull
+            walk = network.forward if forwards else network.backward
             for index, rows in walk(home, Rows.identity(network.graph.nodes[home].size)):
                 if index in waiting:
                     measured[max(home, index)][min(home, index)] = rows.norm()
@@ -89,7 +89,7 @@ def _jobs(network: Linearised, reach: Reach, budget: Budget) -> list[_Job]:
     costs = [n.op.map.cost if isinstance(n.op, Affine) else 60.0 * n.size for n in nodes]
     elapsed = list(itertools.accumulate(costs))
     ends = {graph.last}
-    for index in anchors(graph) - {0}:
+    for index in product_starts(graph) - {0}:
         ends.add(nodes[index].inputs[0] if isinstance(nodes[index].op, Nonlinear) else index)
     jobs = []
     for target in sorted(ends):
@@ -129,9 +129,9 @@ def _is_close(network: Linearised, job: _Job, known: float) -> bool:
     generator = torch.Generator().manual_seed(0)
     vector = torch.randn(1, nodes[source].size, dtype=torch.float64, generator=generator)
     for _ in range(40):
-        pushed = network.push(source, Rows(vector / vector.norm()))
+        pushed = network.forward(source, Rows(vector / vector.norm()))
         image = next(rows for index, rows in pushed if index == target)
         if image.values.norm() >= enough:
             return True
-        vector = next(rows for i, rows in network.pull(target, image) if i == source).values
+        vector = next(rows for i, rows in network.backward(target, image) if i == source).values
     return False

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from margrave.graph.rounding import TINY, gamma, lengths
-from margrave.proofs.crown.crown import Neighbourhood
+from margrave.proofs.crown.relaxed import RelaxedNetwork
+from margrave.proofs.walk import rows_at_input
 
 MOST_ENTRIES = 3 * 10**7
 
@@ -27,44 +28,45 @@ class Problem:
     depth: int
 
 
-def reduced(area: Neighbourhood, row: Tensor, most: int) -> tuple[Problem, float, float] | None:
+def reduced(network: RelaxedNetwork, row: Tensor, most: int) -> tuple[Problem, float, float] | None:
     """Write the target and the unstable z in terms of u. Return the target's unit and error too."""
-    nodes, kinks = area.graph.nodes, area.kinks
-    places = {i: bend.unstable[0].nonzero()[:, 0] for i, bend in kinks.items()}
+    nodes, relus = network.graph.nodes, network.relus
+    places = {i: relu.unstable[0].nonzero()[:, 0] for i, relu in relus.items()}
     k = sum(map(len, places.values()))
     fits = 0 < k <= min(most, MOST_ENTRIES // max(node.size for node in nodes))
-    if not fits or len(kinks) < len(area.bends):
+    if not fits or len(relus) < len(network.relaxations):
         return None
     # Row 0 is the target. The neurons join as the pass meets them, so it carries few rows at first.
-    pending, count = {area.graph.last: row[None]}, 1
-    errors, on_y, parts = row.new_zeros(k + 1), row.new_zeros(k + 1, k), []
-    for index in range(area.graph.last, 0, -1):
-        rows = pending.pop(index)
-        if bend := kinks.get(index):
-            chosen, slope = places[index], bend.slope.expand(bend.centre.shape[1])
-            active = bend.default_choices[0] * ~bend.unstable[0]
-            bent = bend.turned(rows) * (1 - slope)
-            stray = (active * bend.centre[0] - bend.centre[0].relu()) * ~bend.unstable[0]
-            errors[: len(rows)] += lengths(rows) * area.slack[index] + 2 * bent.abs() @ stray.abs()
-            fresh = slice(count, count + len(chosen))
-            on_y[: len(rows), count - 1 : fresh.stop - 1] = bent[:, chosen]
-            errors[fresh] += area.slack[index]
-            grown = rows.new_zeros(fresh.stop, len(slope))
-            grown[: len(rows)] = bend.turned(rows) * slope + bent * active
-            grown[fresh].scatter_(1, chosen[:, None], 1.0)
-            pulled, count = [bend.turned(grown)], fresh.stop
-            width = torch.maximum(-bend.low, bend.high)[0, chosen]
-            parts.append(torch.stack([bend.centre[0, chosen], width]))
-        else:
-            batched, offset = area.pull(index, rows[None])
-            pulled = [each[0] for each in batched]
+    errors, on_y, parts, count = row.new_zeros(k + 1), row.new_zeros(k + 1, k), [], 1
+
+    def rule(index: int, rows: Tensor) -> list[Tensor]:
+        nonlocal count
+        if index not in relus:
+            earlier, offset = network.backward(index, rows[None])
             errors[: len(rows)] -= offset[0]
-        for source, part in zip(nodes[index].inputs, pulled, strict=False):
-            earlier = pending.get(source, part[:0])
-            longer, shorter = sorted((earlier, part), key=len, reverse=True)
-            pending[source] = torch.cat([longer[: len(shorter)] + shorter, longer[len(shorter) :]])
+            return [each[0] for each in earlier]
+        relu, chosen, slack = relus[index], places[index], network.slack[index]
+        slope, stable = relu.slope.expand(relu.centre.shape[1]), ~relu.unstable[0]
+        active, on_relu = relu.default_alphas[0] * stable, relu.rotated(rows) * (1 - slope)
+        stray = (active * relu.centre[0] - relu.centre[0].relu()) * stable
+        errors[: len(rows)] += lengths(rows) * slack + 2 * on_relu.abs() @ stray.abs()
+        fresh, count = slice(count, count + len(chosen)), count + len(chosen)
+        on_y[: len(rows), fresh.start - 1 : count - 1] = on_relu[:, chosen]
+        errors[fresh] += slack
+        grown = rows.new_zeros(count, len(slope))
+        grown[: len(rows)] = relu.rotated(rows) * slope + on_relu * active
+        grown[fresh].scatter_(1, chosen[:, None], 1.0)
+        parts.append(torch.stack([relu.centre[0], (-relu.low[0]).maximum(relu.high[0])])[:, chosen])
+        return [relu.rotated(grown)]
+
+    def join(one: Tensor, other: Tensor) -> Tensor:
+        longer, shorter = sorted((one, other), key=len, reverse=True)
+        return torch.cat([longer[: len(shorter)] + shorter, longer[len(shorter) :]])
+
+    on_input = rows_at_input(network.graph, network.graph.last, row[None], rule, join)
+    assert on_input is not None  # Every operator here has linear bounds.
     centre, width = torch.cat(parts, 1)
-    on_input, on_y = pending[0] * area.ball.reach[0], on_y * width
+    on_input, on_y = on_input * network.domain.reach[0], on_y * width
     unit = lengths(on_input[0]) + lengths(on_y[0]) + TINY
     units = torch.cat([unit[None], width])[:, None]
     on_input, on_y, errors = on_input / units, on_y / units, errors / units[:, 0]

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from margrave.graph.rounding import gamma, lengths
-from margrave.proofs.crown.crown import Neighbourhood
+from margrave.proofs.crown.crown import CROWN
+from margrave.proofs.crown.relaxed import RelaxedNetwork
 from margrave.proofs.placing import CPU, moved
 from margrave.proofs.sdp.reduction import Problem, reduced
 
@@ -111,24 +112,26 @@ class _Point:
         )
 
 
-def semidefinite_bound(
-    area: Neighbourhood, row: Tensor, needed: float, steps: int, device: torch.device = CPU
-) -> float:
-    """Bound ``row · δ`` for one example from below, stopping once ``needed`` is passed or lost.
+class Semidefinite(CROWN):
+    name = "semidefinite"
 
-    The multipliers are sought on ``device``, and their bound is confirmed on the CPU.
-    """
-    posed = reduced(area, row, NEURONS_PER_STEP * steps)
-    if posed is None:
-        return -torch.inf
-    problem, unit, error = posed
-    point = _search(moved(problem, device), (needed + error) / unit, steps)
-    if point and device.type != "cpu":
-        point = _Point.at(problem, point.multipliers.cpu())
-    if point is None:
-        return -torch.inf
-    bound = point.proved() * unit
-    return bound - 1e-9 * abs(bound) - error
+    def search(
+        self, network: RelaxedNetwork, rows: Tensor, needed: Tensor, device: torch.device = CPU
+    ) -> Tensor:
+        """Seek each row's multipliers on ``device``, and confirm their bound on the CPU."""
+        bounds = torch.full_like(needed, -torch.inf)
+        for example, goal in enumerate(needed.tolist()):
+            posed = reduced(network.take([example]), rows[example], NEURONS_PER_STEP * self.steps)
+            if posed is None:
+                continue
+            problem, unit, error = posed
+            point = _search(moved(problem, device), (goal + error) / unit, self.steps)
+            if point and device.type != "cpu":
+                point = _Point.at(problem, point.multipliers.cpu())
+            if point:
+                bound = point.proved() * unit
+                bounds[example] = bound - 1e-9 * abs(bound) - error
+        return bounds
 
 
 def _search(problem: Problem, goal: float, steps: int) -> _Point | None:

@@ -1,48 +1,48 @@
-"""Search for the free parameters of a bound. Any value of them is valid, so only the last
-evaluation, in float64, has to be careful."""
+"""Gradient ascent on the free parameters of a bound.
 
-from typing import Protocol
+Any value of them is valid, so only the last evaluation, in float64, has to be careful.
+"""
+
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
 from margrave.core.precision import full_precision
-from margrave.proofs.crown.crown import Neighbourhood
+from margrave.proofs.crown.crown import CROWN
+from margrave.proofs.crown.relaxed import RelaxedNetwork
 from margrave.proofs.placing import CPU, for_searching
 
 REVIEWS = 10
 
 
-class Family(Protocol):
+class Ascent(CROWN, ABC):
     """Lower bounds of ``rows · δ`` at the output, one row and one parameter vector an example."""
 
-    def start(self, area: Neighbourhood, rows: Tensor) -> tuple[Tensor, Tensor]:
+    @abstractmethod
+    def start(self, network: RelaxedNetwork, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return first parameters, and a step size for each."""
 
-    def bound(self, area: Neighbourhood, rows: Tensor, parameters: Tensor) -> Tensor: ...
+    @abstractmethod
+    def bound(self, network: RelaxedNetwork, rows: Tensor, parameters: Tensor) -> Tensor: ...
 
-    def project(self, parameters: Tensor) -> Tensor: ...
+    def project(self, parameters: Tensor) -> Tensor:
+        return parameters
 
-
-def ascend(
-    family: Family,
-    area: Neighbourhood,
-    rows: Tensor,
-    needed: Tensor,
-    steps: int,
-    device: torch.device = CPU,
-) -> Tensor:
-    """Search in float32 on ``device``, and return the bounds that the best parameters prove."""
-    goal = needed.float() + 1e-4 * needed.abs().float()
-    rough = for_searching(area, device)
-    with full_precision(device):
-        best = _search(family, rough, rows.float().to(device), goal.to(device), steps)
-    return family.bound(area, rows, best.cpu().double().nan_to_num(0.0, 0.0, 0.0))
+    def search(
+        self, network: RelaxedNetwork, rows: Tensor, needed: Tensor, device: torch.device = CPU
+    ) -> Tensor:
+        """Search in float32 on ``device``, and return the bounds that the best parameters prove."""
+        goal = needed.float() + 1e-4 * needed.abs().float()
+        rough = for_searching(network, device)
+        with full_precision(device):
+            best = _search(self, rough, rows.float().to(device), goal.to(device))
+        return self.bound(network, rows, best.cpu().double().nan_to_num(0.0, 0.0, 0.0))
 
 
-def _search(family: Family, rough: Neighbourhood, rows: Tensor, goal: Tensor, steps: int) -> Tensor:
+def _search(family: Ascent, rough: RelaxedNetwork, rows: Tensor, goal: Tensor) -> Tensor:
     """Return each row's best parameters. A row stops once it passes its goal, or never will."""
-    active = torch.arange(len(rows), device=rows.device)
+    active, steps = torch.arange(len(rows), device=rows.device), family.steps
     parameters, rates = family.start(rough, rows)
     best, highest = parameters.clone(), torch.full_like(goal, -torch.inf)
     reviewed = highest.clone()

@@ -1,0 +1,179 @@
+"""The schedule that works on what the global bound leaves open: attacks and verifiers in turn."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from margrave.certificates.radii import ENTRIES_AT_ONCE, Prover
+from margrave.certificates.record import UNPROVED, Certificate
+from margrave.core import collectives
+from margrave.core.devices import in_smaller_batches
+from margrave.core.evaluation import placement
+from margrave.core.progress import progress
+from margrave.data.split import Split
+from margrave.proofs.crown.alpha_crown import AlphaCROWN
+from margrave.proofs.crown.intermediate_bounds import IntermediateBounds
+from margrave.proofs.domain import Domain
+from margrave.proofs.property import Property
+from margrave.proofs.sdp.sdp_crown import SDPCROWN
+from margrave.proofs.sdp.semidefinite import Semidefinite
+from margrave.proofs.verifier import Query, Verifier
+from margrave.threats.threat import Effort, check_effort
+
+# A stage tries the PILOT most promising examples first, and ends if every bound takes more than
+# HOPELESS times the margin. Then it takes a ROUND at a time, until one proves nobody.
+PILOT, ROUND, HOPELESS = 16, 128, 4.0
+
+
+class Step(Protocol):
+    """A verifier's stage, or an attack, which only calls ``schedule.give_up``."""
+
+    def run(self, schedule: "Schedule") -> None: ...
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A verifier, and which of the open examples it gets.
+
+    ``near`` takes those that the global bound nearly proves. ``closest`` takes those whose best
+    bound lost at most that many margins, if the threat has an l2 ball. ``most`` caps their number.
+    """
+
+    verifier: Verifier
+    near: bool = False
+    closest: float | None = None
+    most: int | None = None
+
+    def run(self, schedule: "Schedule") -> None:
+        radii, threat = schedule.certificate.radii, schedule.prover.threat
+        has_ball = Domain.around(schedule.inputs(slice(1)), threat).ball is not None
+        wanted = schedule.hopeful & schedule.open_classes.any(1)
+        order = radii.argsort(descending=True, stable=True)
+        if self.near:
+            # An l2 bound says less about a box, so a smaller share of the radius is promising.
+            wanted &= radii >= (0.5 if has_ball else 0.25) * threat.radius
+        if self.closest:
+            wanted &= (schedule.losses <= self.closest) & has_ball
+            order = schedule.losses.argsort(stable=True)
+        schedule.verify(self.verifier, order[wanted[order]][: self.most])
+
+
+STAGES: dict[Effort, tuple[Stage, ...]] = {
+    "quick": (),
+    "default": (
+        Stage(SDPCROWN(operations=0, steps=120), near=True),
+        Stage(AlphaCROWN(operations=6e10, steps=20)),
+        Stage(Semidefinite(operations=6e10, steps=28), closest=1.8, most=64),
+    ),
+    "complete": (
+        Stage(SDPCROWN(operations=0, steps=500), near=True),
+        Stage(AlphaCROWN(operations=6e11, steps=100)),
+        Stage(SDPCROWN(operations=6e11, steps=300), closest=3.0),
+        Stage(Semidefinite(operations=6e11, steps=48), closest=3.0),
+    ),
+}
+
+
+def steps_for(effort: Effort, attack: Step) -> list[Step]:
+    """Put a short attack first, so that no verifier is spent on an example that it breaks."""
+    check_effort(effort)
+    return [attack, *STAGES[effort]] if STAGES[effort] else []
+
+
+class Schedule:
+    """Takes over a global certificate, whose ``open_classes`` are too large to copy.
+
+    Every process runs every step, and all hold the same state between steps.
+    """
+
+    def __init__(self, prover: Prover, split: Split, certificate: Certificate) -> None:
+        self.prover, self.split, self.certificate = prover, split, certificate
+        self.bounds = IntermediateBounds(prover.analysis)
+        self.hopeful = certificate.predictions == certificate.labels
+        self.open_classes = certificate.open_classes
+        self.method, self.warnings = list(certificate.method), list(certificate.warnings)
+        # The most that an example's best bound so far takes from a margin, in such margins.
+        self.losses = torch.full_like(certificate.radii, math.inf)
+        # The ball and the search's parameters are each as large as the input.
+        nodes = prover.graph.nodes
+        entries = sum(node.size for node in nodes) + 3 * nodes[0].size
+        self.batch_size = min(ROUND // 2, max(1, ENTRIES_AT_ONCE // entries))
+        self.fitting = self.batch_size
+
+    def run(self, steps: Sequence[Step]) -> Certificate:
+        for step in steps:
+            step.run(self)
+        certificate, threat = self.certificate, self.prover.threat
+        proved = torch.tensor([name != UNPROVED for name in self.method])
+        raised = certificate.radii.clamp(min=threat.radius)
+        return replace(
+            certificate,
+            radii=torch.where(proved, raised, certificate.radii),
+            method=tuple(self.method),
+            warnings=tuple(self.warnings),
+        )
+
+    def inputs(self, examples: Tensor | slice) -> Tensor:
+        return self.split.batch(examples)[0].detach().cpu()
+
+    def give_up(self, marked: Tensor) -> None:
+        """Keep the marked examples from later steps. This saves work and claims nothing."""
+        self.hopeful &= ~marked.cpu()
+
+    def verify(self, verifier: Verifier, rows: Tensor) -> None:
+        """Give these examples to ``verifier``, in this order, for as long as that pays."""
+        may_stop = self.certificate.effort != "complete"
+        rounds = [each for each in (rows[:PILOT], *rows[PILOT:].split(ROUND)) if len(each)]
+        rank, ranks = collectives.rank(), collectives.world_size()
+        with torch.no_grad(), progress(f"Local bounds ({verifier.name})", len(rows)) as advance:
+            for number, examples in enumerate(rounds):
+                results: list[tuple[Tensor, ...]] = []
+                for batch in examples.split(self.batch_size)[rank::ranks]:
+                    results += self._attempts(verifier, batch)
+                    advance(len(batch) * ranks)
+                for part in collectives.gather(results):
+                    for batch, still_open, losses, refuted in part:
+                        self.open_classes[batch], self.losses[batch] = still_open, losses
+                        self.hopeful[refuted] = False
+                        for row in batch[~still_open.any(1)].tolist():
+                            self.method[row] = verifier.name
+                if may_stop and self.losses[examples].min() > (0 if number else HOPELESS):
+                    if not number and len(rounds) > 1 and set(self.method) == {UNPROVED}:
+                        self.warnings.append(
+                            f"Local {verifier.name} bounds were far from proving the {PILOT} most "
+                            f"promising examples at {self.prover.threat}, so {len(rows) - PILOT} "
+                            'others were not tried. Use a smaller radius, or effort "complete".'
+                        )
+                    return
+
+    def _attempts(self, verifier: Verifier, batch: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Attempt a batch in parts that fit. Its own size must stay the same on all processes."""
+        return in_smaller_batches(
+            lambda part: self._attempt(verifier, batch[part]),
+            len(batch),
+            self.fitting,
+            on_halving=partial(setattr, self, "fitting"),
+        )
+
+    def _attempt(self, verifier: Verifier, batch: Tensor) -> tuple[Tensor, ...]:
+        """Return the examples, the classes that stay open, the losses, and who was refuted."""
+        prover, inputs, labels = self.prover, self.inputs(batch), self.certificate.labels[batch]
+        domain, allowance = Domain.around(inputs, prover.threat), prover.allowance_at(inputs)
+        robust = Property.robustness(labels, prover.classes, allowance)
+        query = Query(self.bounds, domain, robust, self.open_classes[batch])
+        try:
+            verdicts = verifier.verify(replace(query, device=placement(prover.model)[0]))
+        except torch.OutOfMemoryError:
+            if len(batch) > 1:
+                raise
+            verdicts = verifier.verify(query)  # One example cannot be halved, so use the CPU.
+        still_open = query.wanted & ~verdicts.proved
+        logits = prover.graph(domain.anchor).flatten(1)
+        kept = (verdicts.lower + allowance[:, None]) / (logits.gather(1, labels[:, None]) - logits)
+        losses = (1 - kept).nan_to_num(math.inf).clamp(min=1).where(still_open, 0).amax(1)
+        return batch, still_open, losses, batch[[each for each, _ in verdicts.counterexamples]]

@@ -1,0 +1,96 @@
+"""The inputs that a proof is about, and the least that a linear function takes on them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from margrave.graph.rounding import TINY, UNIT, gamma, lengths
+from margrave.threats.threat import Threat
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The points ``anchor + δ`` with ``low ≤ δ ≤ high``, and δ in ``ball`` if there is one.
+
+    All are ``(examples, size)``, in float64 and in the graph's units. Bounds are stated as changes
+    from the anchor, which need not lie in the domain. ``reach`` bounds each example's ‖δ‖.
+    """
+
+    anchor: Tensor
+    low: Tensor
+    high: Tensor
+    reach: Tensor
+    ball: "L2Ball | None" = None
+
+    @classmethod
+    def box(cls, anchor: Tensor, low: Tensor, high: Tensor) -> "Domain":
+        """Enclose the points from ``low`` to ``high``."""
+        far = torch.full_like(anchor, math.inf)
+        low, high = (low - anchor).nextafter(-far), (high - anchor).nextafter(far)
+        return cls(anchor, low, high, lengths(torch.maximum(-low, high)))
+
+    @classmethod
+    def around(cls, inputs: Tensor, threat: Threat) -> "Domain":
+        """Enclose what ``threat`` allows, in the units of its scale."""
+        low, high, radius = threat.provable().enclose(threat, inputs)
+        anchor, reach = threat.scaled(inputs.double()), lengths(torch.maximum(-low, high))
+        if radius is None:
+            return cls(anchor.flatten(1), low, high, reach)
+        ball = L2Ball(radius, boxed=threat.box is not None)
+        return cls(anchor.flatten(1), low, high, reach.clamp(max=radius), ball)
+
+    @property
+    def holds_anchor(self) -> Tensor:
+        return ((self.low <= 0) & (self.high >= 0)).all(1)
+
+    def lowest(self, rows: Tensor, iterations: int = 3) -> Tensor:
+        """Bound ``rows · δ`` from below, for ``(examples, count, size)`` rows."""
+        rounding = 8 * gamma(rows.shape[2] + 16)
+        if self.ball:
+            return self.ball.lowest(rows, self, rounding, iterations)
+        middle, half = (self.low + self.high) / 2, (self.high - self.low) / 2
+        value = (rows @ middle[:, :, None] - rows.abs() @ half[:, :, None])[:, :, 0]
+        return value - rounding * lengths(rows.detach()) * self.reach[:, None] - TINY
+
+    def steepest(self, rows: Tensor) -> Tensor:
+        """Return changes that nearly minimise ``rows · δ``."""
+        if self.ball:
+            return self.ball.steepest(rows, self, 6)[0]
+        return torch.where(rows > 0, self.low[:, None], self.high[:, None])
+
+
+@dataclass(frozen=True)
+class L2Ball:
+    """Changes of length at most ``radius``. Unless ``boxed``, the domain's box takes none away."""
+
+    radius: float
+    boxed: bool = True
+
+    def lowest(self, rows: Tensor, box: Domain, rounding: float, iterations: int) -> Tensor:
+        plain = -self.radius * lengths(rows) * (1 + 8 * UNIT)
+        if not self.boxed:
+            return plain
+        with torch.no_grad():
+            steps, time = self.steepest(rows, box, iterations)
+            # Every λ > 0 gives the bound c·δ + λ(‖δ‖² - ε²)/2, at δ = -c/λ clipped to the box.
+            used, allowed = steps.square().sum(2) / (2 * time), self.radius**2 / (2 * time)
+        terms = rows * steps
+        size = terms.detach().abs().sum(2) + used + allowed
+        return torch.fmax(terms.sum(2) + used - allowed - rounding * size - TINY, plain)
+
+    def steepest(self, rows: Tensor, box: Domain, iterations: int) -> tuple[Tensor, Tensor]:
+        """Return δ and t = 1/λ, by Newton's method: ‖δ‖² is concave, piecewise linear in t²."""
+        low, high = box.low[:, None], box.high[:, None]
+        squares, room = rows.square(), torch.where(rows > 0, low, high).square()
+        squared_time = self.radius**2 / squares.sum(2, keepdim=True).clamp(min=1e-30)
+        longest = squared_time * 1e6
+        for _ in range(iterations):
+            moves = squares * squared_time
+            left = self.radius**2 - moves.minimum(room).sum(2, keepdim=True)
+            free = (squares * (moves < room)).sum(2, keepdim=True)
+            step = (left.clamp(min=0) / free).nan_to_num(0.0, math.inf)
+            squared_time = (squared_time + step).minimum(longest)
+        time = squared_time.sqrt()
+        return (rows * -time).clamp(low, high), time[:, :, 0]
