@@ -31,6 +31,7 @@ _REMEDIES = {
     "greater_than_equal": "it must be {ge:g} or more",
     "less_than": "it must be below {lt:g}",
     "less_than_equal": "it must be at most {le:g}",
+    "multiple_of": "it must be a multiple of {multiple_of}",
     "literal_error": "choose {expected}",
     "is_instance_of": "give a {class}",
     "string_unicode": "it is not valid UTF-8. If it names a file, rename that",

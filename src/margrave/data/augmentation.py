@@ -1,20 +1,17 @@
 """Random changes to training images, a batch at a time with a separate draw for each image."""
 
 import math
-from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Generator, Tensor
 from torch.nn import functional as F
 
 from margrave.core.errors import InputError
 from margrave.core.extras import require
-from margrave.core.settings import Strict
+from margrave.core.settings import Share, Strict
 from margrave.core.tensors import per_example
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 # Uniform numbers per image. The caller draws them for the whole batch, so that an image is
 # changed alike however the batch is divided between processes.

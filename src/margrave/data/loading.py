@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from margrave.core.errors import InputError, MargraveWarning
-from margrave.core.settings import checked_options
+from margrave.core.settings import ShareBelowOne, checked_options
 from margrave.data.dividing import Files, copies_warning, divide, lone_classes_warning
 from margrave.data.framing import Framing
 from margrave.data.labels import in_order, numbered, numbers_of, relabel
@@ -29,7 +29,7 @@ VALUE_OPTIONS = ("decimal", "divide_by", "exact_labels", "guessed")
 def load_data(
     source: str | Path,
     *,
-    validation: Annotated[float, Field(ge=0, lt=1)] | None = None,
+    validation: ShareBelowOne | None = None,
     test: Annotated[float, Field(gt=0, le=1)] | None = None,
     seed: Annotated[NonNegativeInt, Field(lt=2**63)] = 0,
     size: PositiveInt

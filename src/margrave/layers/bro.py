@@ -4,17 +4,18 @@ A free matrix V of low rank gives the reflection ``I - 2 V (V*V)⁻¹ V*``. Uneq
 top left block: a widening layer keeps norms, and a narrowing one keeps gradient norms.
 """
 
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
+from pydantic import SkipValidation
 from torch import Tensor
 from torch.nn import functional as F
 
 from margrave.core.caching import cached
 from margrave.core.capturing import is_captured
-from margrave.core.checks import check_choice
 from margrave.core.errors import InputError
 from margrave.core.precision import full_precision
+from margrave.core.settings import Share, checked
 from margrave.graph import fourier
 from margrave.layers.autodiff import is_transformed
 from margrave.layers.base import CONVOLUTIONS, DENSE_LAYERS, Convolution, Dense, resized
@@ -30,13 +31,12 @@ def _reflector_shape(inputs: int, outputs: int, rank_ratio: float | None) -> tup
         raise InputError("A BRO layer needs at least 2 channels or features on one side.")
     if rank_ratio is None:
         return width, width // 2 if inputs == outputs else min(inputs, outputs)
-    if not 0 <= rank_ratio <= 1:
-        raise InputError(f"rank_ratio must be between 0 and 1, not {rank_ratio}.")
     # Full rank would give the constant -I.
     return width, min(max(1, int(rank_ratio * width + 1e-9)), width - 1)
 
 
 @DENSE_LAYERS.register("bro")
+@checked
 class BROLinear(Dense):
     """An orthogonal dense layer.
 
@@ -49,8 +49,8 @@ class BROLinear(Dense):
         in_features: int,
         out_features: int,
         *,
-        bias: bool = True,
-        rank_ratio: float | None = None,
+        bias: SkipValidation[bool] = True,
+        rank_ratio: Share | None = None,
         depth: int | None = None,
     ) -> None:
         self.rank_ratio = rank_ratio
@@ -74,6 +74,7 @@ class BROLinear(Dense):
 
 
 @CONVOLUTIONS.register("bro")
+@checked
 class BROConv2d(Convolution):
     """A convolution that reflects the channels at each frequency; rank as in ``BROLinear``.
 
@@ -91,12 +92,11 @@ class BROConv2d(Convolution):
         kernel_size: int = 3,
         stride: int = 1,
         *,
-        bias: bool = True,
-        rank_ratio: float | None = None,
+        bias: SkipValidation[bool] = True,
+        rank_ratio: Share | None = None,
         boundary: Boundary = "crop",
         depth: int | None = None,
     ) -> None:
-        check_choice("boundary", boundary, get_args(Boundary))
         self.rank_ratio, self.boundary = rank_ratio, boundary
         super().__init__(in_channels, out_channels, kernel_size, stride, bias=bias, depth=depth)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+from pydantic import PositiveInt
 from torch import nn
 
 from margrave.core.errors import InputError
@@ -15,8 +16,6 @@ from margrave.models.registry import architecture
 
 
 def _dense_layers(*widths: int) -> list[nn.Module]:
-    if min(widths) < 1:
-        raise InputError(f"Every width must be 1 or more; got {list(widths[1:-1])}.")
     layers: list[nn.Module] = [nn.Flatten()]
     for before, after in pairwise(widths):
         layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]
@@ -57,7 +56,7 @@ def mlp(
     input_shape: tuple[int, ...],
     classes: int,
     *,
-    widths: Sequence[int] = (256, 256),
+    widths: Sequence[PositiveInt] = (256, 256),
     mirrored: bool = False,
     centred: bool = False,
     mean: Statistic = 0.0,
@@ -78,8 +77,8 @@ def convnet(
     input_shape: tuple[int, ...],
     classes: int,
     *,
-    convolutions: Sequence[tuple[int, int, int]] = ((16, 4, 2), (32, 4, 2)),
-    widths: Sequence[int] = (100,),
+    convolutions: Sequence[tuple[PositiveInt, PositiveInt, PositiveInt]] = ((16, 4, 2), (32, 4, 2)),
+    widths: Sequence[PositiveInt] = (100,),
     mirrored: bool = False,
     centred: bool = False,
     mean: Statistic = 0.0,
@@ -91,8 +90,6 @@ def convnet(
     weights in pairs relu(u) and relu(-u), which CRM trains to a given certificate far sooner.
     With ``centred``, each dense layer's inputs lose their mean, which no Lipschitz bound pays for.
     """
-    if any(min(each) < 1 for each in convolutions):
-        raise InputError(f"Channels, kernels and strides must be 1 or more; got {convolutions}.")
     padded = [(filters, size, stride, (size - 1) // 2) for filters, size, stride in convolutions]
     first = standardiser(input_shape, mean, std)
     model = _relu_chain("convnet", input_shape, padded, (*widths, classes), first)

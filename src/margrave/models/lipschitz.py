@@ -2,16 +2,18 @@
 
 import math
 from collections import OrderedDict
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import nn
 
 from margrave import layers
-from margrave.core.errors import InputError
-from margrave.models.inputs import Statistic, standardiser
+from margrave.models.inputs import Statistic, image_shape, standardiser
 from margrave.models.registry import architecture
 
 Size = Literal["tiny", "small", "medium", "large"]
+
+EvenWidth = Annotated[int, Field(gt=0, multiple_of=2)]  # MaxMin sorts channels in pairs.
 
 # Width, depth, dense width and dense depth. "large" is the paper's BRONet-L; the rest are ours.
 SIZES = {
@@ -28,20 +30,20 @@ def bronet(
     classes: int,
     *,
     size: Size = "tiny",
-    width: int | None = None,
-    depth: int | None = None,
-    dense_width: int | None = None,
-    dense_depth: int | None = None,
+    width: EvenWidth | None = None,
+    depth: NonNegativeInt | None = None,
+    dense_width: EvenWidth | None = None,
+    dense_depth: NonNegativeInt | None = None,
     layer: str = "bro",
     dense_layer: str | None = None,
     rank_ratio: float = 0.5,
     boundary: Literal["crop", "circular", "keep"] = "crop",
     stem: Literal["free", "orthogonal", "none"] | None = None,
-    stem_stride: int | None = None,
-    free_depth: int = 0,
+    stem_stride: PositiveInt | None = None,
+    free_depth: NonNegativeInt = 0,
     neck: Literal["patch", "pool"] = "patch",
-    neck_stride: int | None = None,
-    neck_width: int | None = None,
+    neck_stride: PositiveInt | None = None,
+    neck_width: PositiveInt | None = None,
     mean: Statistic = 0.5,
     std: Statistic = 1.0,
 ) -> nn.Sequential:
@@ -55,10 +57,6 @@ def bronet(
     width, depth, dense_width, dense_depth = (
         preset if value is None else value for value, preset in zip(given, SIZES[size], strict=True)
     )
-    _check_widths(width=width, dense_width=dense_width)
-    counts = (stem_stride, neck_stride, neck_width)
-    if min(depth, dense_depth, free_depth) < 0 or any(n is not None and n < 1 for n in counts):
-        raise InputError("Depths must be 0 or more, and strides and neck_width 1 or more.")
     tiny, has_backbone = size == "tiny", len(input_shape) == 3 and stem != "none"
     dense_layer = dense_layer or ("cholesky" if has_backbone else layer)
     neck_layer: Literal["bro", "cholesky"] = "bro" if dense_layer == "bro" else "cholesky"
@@ -104,8 +102,8 @@ def liresnet(
     classes: int,
     *,
     size: Size = "tiny",
-    width: int | None = None,
-    depth: int | None = None,
+    width: EvenWidth | None = None,
+    depth: NonNegativeInt | None = None,
     layer: str = "liresnet",
 ) -> nn.Sequential:
     """Build a LiResNet (Hu et al., ICLR 2024): a BRONet whose stem and backbone are free."""
@@ -119,21 +117,15 @@ def lipconvnet(
     input_shape: tuple[int, ...],
     classes: int,
     *,
-    depth: int = 10,
-    width: int = 32,
+    depth: Annotated[int, Field(gt=0, multiple_of=5)] = 10,
+    width: EvenWidth = 32,
     layer: str = "bro",
     rank_ratio: float = 0.125,
     mean: Statistic = 0.5,
     std: Statistic = 1.0,
 ) -> nn.Sequential:
     """Build a LipConvNet (Singla and Feizi, ICML 2021): five stages that halve the image."""
-    _check_widths(width=width)
-    if depth < 5 or depth % 5 or len(input_shape) != 3:
-        raise InputError(
-            "lipconvnet needs images and a depth that is a multiple of 5; "
-            f"got shape {input_shape} and depth {depth}."
-        )
-    channels, *sides = input_shape
+    channels, *sides = image_shape("lipconvnet", input_shape)
     body: list[nn.Module] = []
     for stage in range(5):
         stage_width = width * 2**stage
@@ -153,12 +145,6 @@ def lipconvnet(
         head=layers.NormalisedLinear(features, classes),
     )
     return nn.Sequential(parts)
-
-
-def _check_widths(**widths: int) -> None:
-    for name, width in widths.items():
-        if width < 2 or width % 2:
-            raise InputError(f"{name} must be even and 2 or more, for MaxMin; got {width}.")
 
 
 def _stem(channels: int, width: int, stride: int, *, orthogonal: bool) -> nn.Module:

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from typing import Literal
 
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from margrave.core.errors import InputError
@@ -84,7 +85,7 @@ def wide_resnet(
     classes: int,
     *,
     depth: int = 34,
-    width: int = 10,
+    width: PositiveInt = 10,
     activation: Activation = "relu",
     mean: Statistic = 0.0,
     std: Statistic = 1.0,
@@ -94,11 +95,8 @@ def wide_resnet(
     What some papers call WRN-32-10 is the network with ``depth=34``.
     """
     channels, _, _ = image_shape("wide-resnet", input_shape)
-    if depth < 10 or depth % 6 != 4 or width < 1:
-        raise InputError(
-            "wide-resnet needs a depth of 10, 16, 22, 28, 34, ... and a width of 1 or more; "
-            f"got {depth} and {width}."
-        )
+    if depth < 10 or depth % 6 != 4:
+        raise InputError(f"wide-resnet needs a depth of 10, 16, 22, 28, 34, ...; got {depth}.")
     layers: OrderedDict[str, nn.Module] = OrderedDict(
         standardise=standardiser(input_shape, mean, std), stem=_convolution(channels, 16)
     )

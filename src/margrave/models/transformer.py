@@ -3,6 +3,7 @@
 from typing import Literal
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -83,10 +84,10 @@ def vit(
     classes: int,
     *,
     size: Size = "small",
-    patch: int | None = None,
-    width: int | None = None,
-    depth: int | None = None,
-    heads: int | None = None,
+    patch: PositiveInt | None = None,
+    width: PositiveInt | None = None,
+    depth: PositiveInt | None = None,
+    heads: PositiveInt | None = None,
     mean: Statistic = 0.0,
     std: Statistic = 1.0,
 ) -> nn.Module:
@@ -102,11 +103,8 @@ def vit(
         usual if given is None else given
         for given, usual in zip((width, depth, heads, patch), (*preset, usual_patch), strict=True)
     )
-    if min(width, depth, heads, patch) < 1 or width % heads:
-        raise InputError(
-            "vit needs width, depth, heads and patch of at least 1, and heads that divide the "
-            f"width; got {width}, {depth}, {heads} and {patch}."
-        )
+    if width % heads:
+        raise InputError(f"vit needs heads that divide the width; got {heads} and {width}.")
     rows, columns = (-(-side // patch) for side in sides)
     below, right = rows * patch - sides[0], columns * patch - sides[1]
     standardise: nn.Module = standardiser(input_shape, mean, std)

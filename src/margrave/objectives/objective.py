@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from pydantic import PositiveInt
 from torch import Generator, Tensor, nn
 
 from margrave.attacks.base import Attack
@@ -15,6 +16,7 @@ from margrave.attacks.pgd import PGD
 from margrave.core.caching import weights_for_one_step
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.core.evaluation import judging
+from margrave.core.settings import checked
 from margrave.estimates import Estimate, Estimator
 from margrave.layers.base import Constrained
 from margrave.objectives.fit import Fit
@@ -23,6 +25,7 @@ from margrave.threats.l2 import L2
 from margrave.threats.threat import Threat
 
 
+@checked
 class Objective:
     """The sum of ``terms``: a list, or a mapping that names them for the logs.
 
@@ -38,11 +41,11 @@ class Objective:
         terms: Sequence[Term] | Mapping[str, Term],
         adversary: Attack | None = None,
         *,
-        power_iterations: int = 1,
+        power_iterations: PositiveInt = 1,
     ) -> None:
         self.terms = dict(terms) if isinstance(terms, Mapping) else _named(terms)
-        if not self.terms or power_iterations < 1:
-            raise InputError("An objective needs a term, and power_iterations of 1 or more.")
+        if not self.terms:
+            raise InputError("An objective needs a term.")
         self.adversary, self.power_iterations = adversary, power_iterations
         self.logs: dict[str, Tensor | float] = {}
         self.estimator: Estimator | None = None
@@ -53,7 +56,7 @@ class Objective:
                     f"Without an adversary, the term {name!r} as set here defeats weak attacks "
                     "but is no defence. Add an adversary, and trust only the audit.",
                     MargraveWarning,
-                    stacklevel=2,
+                    stacklevel=3,
                 )
 
     def prepare(self, model: nn.Module, inputs: Tensor, labels: Tensor, threat: Threat) -> None:

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
 from margrave.core.devices import together_on_the_cpu
 from margrave.core.errors import InputError, TrainingError
+from margrave.core.settings import ShareBelowOne, checked
 from margrave.core.tensors import precise
-from margrave.layers.low_rank.band import Centre, check_band, project_to_band
+from margrave.layers.low_rank.band import Centre, project_to_band
 from margrave.layers.low_rank.modules import LowRank
 from margrave.optim.registry import OPTIMIZERS
 from margrave.optim.unconstrained import Group, UnconstrainedSGD, orthonormalise
@@ -19,6 +21,7 @@ NEGLIGIBLE = 1e-3
 
 
 @OPTIMIZERS.register("condlr")
+@checked
 class CondLR(UnconstrainedSGD):
     """Train ``W = U S Vᵀ`` with orthonormal U and V and ``cond(S) ≤ 1 + tolerance``.
 
@@ -37,13 +40,12 @@ class CondLR(UnconstrainedSGD):
         self,
         model: nn.Module,
         *,
-        lr: float = 0.1,
-        momentum: float = 0.3,
-        weight_decay: float = 0.0,
-        tolerance: float = 0.1,
+        lr: NonNegativeFloat = 0.1,
+        momentum: ShareBelowOne = 0.3,
+        weight_decay: NonNegativeFloat = 0.0,
+        tolerance: NonNegativeFloat = 0.1,
         centre: Centre = "rms",
     ) -> None:
-        check_band(tolerance, centre)
         super().__init__(model, lr=lr, momentum=momentum, weight_decay=weight_decay)
         self._configure(tolerance=tolerance, centre=centre)
 

@@ -1,10 +1,12 @@
 """Train at full size, prune to the size of a low-rank model, and train on."""
 
 import torch
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.utils.prune import L1Unstructured
 
 from margrave.core.errors import InputError
+from margrave.core.settings import ShareBelowOne, checked
 from margrave.layers.low_rank.convert import planned_ranks, rank_for
 from margrave.optim.condlr import factors_of
 from margrave.optim.registry import OPTIMIZERS
@@ -13,14 +15,6 @@ from margrave.optim.unconstrained import Group, UnconstrainedSGD
 
 class _Pruning(UnconstrainedSGD):
     """Chooses masks after ``prune_after`` steps, and holds what they remove at zero."""
-
-    def _set_pruning(self, compression: float, prune_after: int) -> None:
-        if not 0 <= compression < 1 or prune_after < 1:
-            raise InputError(
-                "compression must be at least 0 and below 1, and prune_after at least 1; "
-                f"got {compression} and {prune_after}."
-            )
-        self._configure(compression=compression, prune_after=prune_after)
 
     def _constrain(self, group: Group) -> None:
         self._descend(group["params"], group)
@@ -36,6 +30,7 @@ class _Pruning(UnconstrainedSGD):
 
 
 @OPTIMIZERS.register("magnitude-pruning")
+@checked
 class MagnitudePruning(_Pruning):
     """Keep a dense model's largest weights: as many as the frozen low-rank model would hold."""
 
@@ -43,14 +38,14 @@ class MagnitudePruning(_Pruning):
         self,
         model: nn.Module,
         *,
-        prune_after: int,
-        compression: float = 0.8,
-        lr: float = 0.1,
-        momentum: float = 0.3,
-        weight_decay: float = 0.0,
+        prune_after: PositiveInt,
+        compression: ShareBelowOne = 0.8,
+        lr: NonNegativeFloat = 0.1,
+        momentum: ShareBelowOne = 0.3,
+        weight_decay: NonNegativeFloat = 0.0,
     ) -> None:
         super().__init__(model, lr=lr, momentum=momentum, weight_decay=weight_decay)
-        self._set_pruning(compression, prune_after)
+        self._configure(compression=compression, prune_after=prune_after)
         group = self.param_groups[0]
         ranks = planned_ranks(model, compression).values()
         group["kept"] = sum(
@@ -72,6 +67,7 @@ class MagnitudePruning(_Pruning):
 
 
 @OPTIMIZERS.register("svd-pruning")
+@checked
 class SVDPruning(_Pruning):
     """Train ``U diag(s) Vᵀ`` and keep the largest entries of s (Yang et al., arXiv:2004.09031).
 
@@ -84,20 +80,16 @@ class SVDPruning(_Pruning):
         self,
         model: nn.Module,
         *,
-        prune_after: int,
-        compression: float = 0.8,
-        orthogonality: float = 0.01,
-        sparsity: float = 0.001,
-        lr: float = 0.1,
-        momentum: float = 0.3,
-        weight_decay: float = 0.0,
+        prune_after: PositiveInt,
+        compression: ShareBelowOne = 0.8,
+        orthogonality: NonNegativeFloat = 0.01,
+        sparsity: NonNegativeFloat = 0.001,
+        lr: NonNegativeFloat = 0.1,
+        momentum: ShareBelowOne = 0.3,
+        weight_decay: NonNegativeFloat = 0.0,
     ) -> None:
-        if not (orthogonality >= 0 and sparsity >= 0):
-            raise InputError(
-                f"orthogonality and sparsity must be 0 or more; got {orthogonality} and {sparsity}."
-            )
         super().__init__(model, lr=lr, momentum=momentum, weight_decay=weight_decay)
-        self._set_pruning(compression, prune_after)
+        self._configure(compression=compression, prune_after=prune_after)
         self._configure(orthogonality=orthogonality, sparsity=sparsity)
 
     def _claim(self, model: nn.Module) -> tuple[list[Tensor], Group]:

@@ -1,22 +1,24 @@
 """Momentum SGD that reports condition numbers: CondLR's plainest rival, and the base of all."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from margrave.analysis.low_rank import condition_metrics, weight_layers
 from margrave.core.errors import InputError
 from margrave.core.precision import full_precision
+from margrave.core.settings import ShareBelowOne, checked
 from margrave.optim.registry import OPTIMIZERS
 
 Group = dict[str, Any]
 
 
 @OPTIMIZERS.register("unconstrained")
+@checked
 class UnconstrainedSGD(Optimizer):
     """Momentum SGD on every parameter. On layers of the form "uv" it is plain low-rank training.
 
@@ -24,7 +26,12 @@ class UnconstrainedSGD(Optimizer):
     """
 
     def __init__(
-        self, model: nn.Module, *, lr: float = 0.1, momentum: float = 0.3, weight_decay: float = 0.0
+        self,
+        model: nn.Module,
+        *,
+        lr: NonNegativeFloat = 0.1,
+        momentum: ShareBelowOne = 0.3,
+        weight_decay: NonNegativeFloat = 0.0,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(
@@ -32,10 +39,6 @@ class UnconstrainedSGD(Optimizer):
                 "because it needs to know which of them make up a layer."
             )
         settings = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        for name, value in settings.items():
-            limit = 1 if name == "momentum" else math.inf
-            if not 0 <= value < limit:
-                raise InputError(f"{name} must be at least 0 and below {limit}, not {value}.")
         self._layers = weight_layers(model)
         claimed, options = self._claim(model)
         taken = set(claimed)

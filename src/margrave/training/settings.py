@@ -6,9 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from margrave.core.settings import Strict
-
-Fraction = Annotated[float, Field(ge=0, le=1)]
+from margrave.core.settings import Share, Strict
 
 
 def _in_order(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -17,7 +15,7 @@ def _in_order(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
     return points
 
 
-Points = Annotated[list[tuple[Fraction, NonNegativeFloat]], AfterValidator(_in_order)]
+Points = Annotated[list[tuple[Share, NonNegativeFloat]], AfterValidator(_in_order)]
 
 
 class Settings(Strict):
@@ -30,9 +28,9 @@ class Settings(Strict):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
     schedule: Literal["cosine", "linear", "geometric", "constant"] | Points = "cosine"
-    warmup: Fraction = 0.05
-    decay_from: Fraction = 0.0
-    final_lr: Fraction = 1e-3
+    warmup: Share = 0.05
+    decay_from: Share = 0.0
+    final_lr: Share = 1e-3
     clip_norm: PositiveFloat | None = None
     radius_schedule: Points = Field(default=[(0.0, 1.0)])
 

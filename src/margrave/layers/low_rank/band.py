@@ -4,20 +4,12 @@ import math
 from typing import Literal
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor
 
 from margrave.core.errors import InputError
 
-Centre = Literal["rms", "mean"] | float
-
-
-def check_band(tolerance: float, centre: Centre = "rms") -> None:
-    if not 0 <= tolerance < math.inf:
-        raise InputError(
-            f"tolerance must be finite and 0 or more, not {tolerance}. It is τ in cond(S) ≤ 1 + τ."
-        )
-    if not (centre in ("rms", "mean") if isinstance(centre, str) else 0 < centre < math.inf):
-        raise InputError(f'centre must be "rms", "mean" or a number above 0, not {centre!r}.')
+Centre = Literal["rms", "mean"] | PositiveFloat
 
 
 def clip_to_band(values: Tensor, tolerance: float, centre: Centre = "rms") -> Tensor:

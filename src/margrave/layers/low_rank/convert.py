@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import nn
 
 from margrave.core.errors import InputError, MargraveWarning, unknown
 from margrave.core.progress import note
-from margrave.core.settings import checked_options
-from margrave.layers.low_rank.band import check_band, clip_to_band
+from margrave.core.settings import ShareBelowOne, checked_options
+from margrave.layers.low_rank.band import clip_to_band
 from margrave.layers.low_rank.modules import (
     Convolution,
     Form,
@@ -28,10 +29,10 @@ NAMES_SHOWN = 6
 def to_low_rank(
     model: nn.Module,
     *,
-    compression: float = 0.8,
+    compression: ShareBelowOne = 0.8,
     ranks: Mapping[str, int] | None = None,
     skip: Sequence[str] = (),
-    tolerance: float | None = None,
+    tolerance: NonNegativeFloat | None = None,
     form: Form = "usv",
 ) -> nn.Module:
     """Replace each dense layer and convolution by its truncated SVD, in place; return the model.
@@ -43,8 +44,6 @@ def to_low_rank(
     """
     given = {"compression": compression, "ranks": ranks, "skip": skip, "form": form}
     options = checked_options(to_low_rank, given | {"tolerance": tolerance}, "to_low_rank")
-    if tolerance is not None:
-        check_band(tolerance)
     blueprint = getattr(model, "blueprint", {})
     if "low_rank" in blueprint:
         raise InputError("The model is low-rank already. Convert a dense copy of it.")
@@ -89,8 +88,6 @@ def rank_for(rows: int, columns: int, compression: float) -> int:
 
 def planned_ranks(model: nn.Module, compression: float) -> dict[str, int]:
     """Return the rank that conversion gives each layer that it can convert."""
-    if not 0 <= compression < 1:
-        raise InputError(f"compression must be at least 0 and below 1, not {compression}.")
     classifier = _classifier(model)
     return {
         name: rank_for(*_shape(model, name), 0 if name == classifier else compression)
