@@ -7,10 +7,12 @@ from typing import Literal
 import numpy as np
 import pytest
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, TypeAdapter
 
-from margrave.core.errors import InputError
-from margrave.core.settings import Share, checked, checked_options, checked_value
+import margrave as mg
+from margrave.core import settings
+from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.settings import Share, checked, checked_options, checked_value, naming_damage
 
 
 @checked
@@ -79,3 +81,39 @@ def test_one_value_is_checked_under_its_name():
     assert checked_value("norm", "l2", Literal["l2", "linf"]) == "l2"
     with pytest.raises(InputError, match="'l3' for norm: choose 'l2' or 'linf'"):
         checked_value("norm", "l3", Literal["l2", "linf"])
+
+
+def test_no_setting_is_checked_inside_a_training_step(monkeypatch):
+    model, threat = torch.nn.Linear(4, 3), mg.Threat("linf", 0.1)
+    inputs, labels = torch.rand(8, 4), torch.randint(3, (8,))
+    terms = [mg.objectives.Fit(), mg.objectives.TRADES(), mg.objectives.LLR(steps=1)]
+    attacks = (
+        *(mg.attacks.PGD(steps=2, stop_after=[(0, 0), (0.5, 1)]), mg.attacks.FGSM()),
+        *(mg.attacks.Guided(), mg.attacks.APGD(steps=2)),
+    )
+    objectives = [mg.objectives.Objective(terms, attack) for attack in attacks]
+    monkeypatch.setattr(settings, "_check", lambda name, *_: pytest.fail(f"{name} was checked"))
+    for objective in objectives:
+        assert objective(model, inputs, labels, threat.at(0.05)).isfinite()
+
+
+def test_a_warning_points_to_the_users_call():
+    with pytest.warns(MargraveWarning, match="no defence") as caught:
+        mg.objectives.Objective([mg.objectives.TRADES()])
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("read", "cause"),
+    [
+        (lambda: {}["runs"], "it lacks 'runs'"),
+        (lambda: Part(steps=0), "Bad value 0 for steps of Part: it must be above 0"),
+        (lambda: TypeAdapter(dict[str, int]).validate_python({"seed": []}), "seed: .*integer"),
+    ],
+)
+def test_damage_to_a_stored_record_names_its_file(read, cause):
+    with (
+        pytest.raises(InputError, match=rf"^a\.json is damaged: {cause}\.$"),
+        naming_damage("a.json"),
+    ):
+        read()

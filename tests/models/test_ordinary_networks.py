@@ -69,7 +69,7 @@ def test_mirrored_units_make_liplt_the_product_of_the_free_norms(centred):
     [
         ("8c2f", (1, 8, 8), {}, "too small"),
         ("convnet", (30,), {}, "takes images"),
-        ("convnet", (1, 8, 8), {"convolutions": [[4, 3, 0]]}, "strides"),
+        ("convnet", (1, 8, 8), {"convolutions": [[4, 3, 0]]}, "0 in .* for convolutions"),
         ("mlp", (30,), {"widths": [0]}, "width"),
         ("mlp", (30,), {"widths": [5], "mirrored": True}, "even"),
         ("mlp", (30,), {"mean": [0.0, 1.0]}, "mean and std"),

@@ -26,7 +26,6 @@ def audit(
     """Attack the model, to find a ceiling on its accuracy within the threat's radius."""
     from margrave.cli.request import judge_for, model_source, read_request, read_subject
 
-    flags.check_requirement(require)
     request = read_request(sets, data=data, norm=norm, radius=radius, limit=limit, effort=effort)
     subject = read_subject(model, weights, mean, std, device)
     if seed is not None and subject.training.needs_seed:

@@ -25,7 +25,6 @@ def certify(
     """Prove a floor under the accuracy within the threat's radius."""
     from margrave.cli.request import judge_for, model_source, read_request, read_subject
 
-    flags.check_requirement(require)
     uses = ("data.", "threat.", "certify.")
     request = read_request(
         sets, uses, data=data, norm=norm, radius=radius, limit=limit, effort=effort, seed=seed

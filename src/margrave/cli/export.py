@@ -30,8 +30,8 @@ def export(
     """Write a file that runs without margrave, and check that it gives the same logits."""
     from margrave.cli.request import read_request, read_subject
     from margrave.core.progress import note
+    from margrave.core.text import listed
     from margrave.core.writable import check_writable
-    from margrave.data.options import listed
     from margrave.exporting.files import UNIT_BALL, format_of, write_export
     from margrave.exporting.radius import CAVEAT
     from margrave.threats.threat import box_name, unit_name

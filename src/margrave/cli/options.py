@@ -9,11 +9,14 @@ from margrave.core.errors import InputError
 from margrave.core.numbers import ADVICE, parse_number
 
 
-def _number(text: str) -> float:
+def _share(text: str) -> float:
     try:
-        return parse_number(text)
+        share = parse_number(text)
     except InputError:
         raise BadParameter(f"{ADVICE}, not {text!r}.") from None
+    if not 0 <= share <= 1:
+        raise BadParameter(f"give a fraction from 0 to 1, such as 0.6, not {text}.")
+    return share
 
 
 Recipe = Annotated[
@@ -46,7 +49,7 @@ Require = Annotated[
     Option(
         "--require",
         metavar="FRACTION",
-        parser=_number,
+        parser=_share,
         help="Exit with code 3 below this accuracy: 0.6, or 37/60.",
     ),
 ]
@@ -60,8 +63,3 @@ Mean = Annotated[
     str | None, Option("--mean", help="What a foreign model wants subtracted: 0.49,0.48,0.45.")
 ]
 Std = Annotated[str | None, Option("--std", help="What it then wants its inputs divided by.")]
-
-
-def check_requirement(require: float | None) -> None:
-    if require is not None and not 0 <= require <= 1:
-        raise InputError(f"--require takes a fraction from 0 to 1, such as 0.6, not {require}.")

@@ -1,11 +1,10 @@
 """Turn a command's flags into overrides and a checked recipe."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, warn
 from margrave.core.numbers import same_value
 from margrave.core.progress import note
 from margrave.data.split import Data
@@ -60,7 +59,7 @@ def _settings(sets: Sequence[str]) -> dict[str, Any]:
         for earlier in [each for each in settings if covers(key, each)]:
             before = flattened({earlier: settings.pop(earlier)})
             if not all(same_value(now.get(each), old) for each, old in before.items()):
-                _warn(f"--set {earlier} has no effect: a later --set {key} replaces it.")
+                warn(f"--set {earlier} has no effect: a later --set {key} replaces it.")
         settings[key] = value
     return settings
 
@@ -90,8 +89,4 @@ def _warn_of_idle_unsets(values: Mapping[str, Any], overrides: Mapping[str, Any]
     held = flattened(values)
     for key, value in overrides.items():
         if value == UNSET and not any(covers(key, each) for each in held):
-            _warn(f"--set {key}=unset has no effect: the recipe does not set that key.")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, MargraveWarning, stacklevel=3)
+            warn(f"--set {key}=unset has no effect: the recipe does not set that key.")

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from margrave.cli import options as flags
-from margrave.cli.output import show
+from margrave.cli.output import show, show_warnings
 from margrave.core.errors import InputError
 from margrave.core.figures import significant
 from margrave.core.text import printable
@@ -77,8 +77,7 @@ def predict(
         note("Local bounds work at a given --radius. Without one, the global bound is used alone.")
     usual = request.certify.effort if threat.radius else "quick"
     result = predictions(subject, new, threat, scale_source, chosen or usual, abstain=abstain)
-    for warning in result["warnings"]:
-        note(f"Warning: {warning}")
+    show_warnings(result)
     result["warnings"] += left_out
     if out:
         on_main(lambda: _write(out, result))

@@ -14,8 +14,9 @@ from margrave.core.errors import InputError
 from margrave.core.evaluation import placement
 from margrave.core.identity import unchanging_models
 from margrave.core.numbers import parse_numbers
-from margrave.core.settings import Strict, validated
+from margrave.core.settings import Strict, checked_options, validated
 from margrave.core.writable import check_writable
+from margrave.data.loading import load_data
 from margrave.data.split import Data
 from margrave.recipes.boxes import with_box
 from margrave.recipes.overrides import overridden
@@ -82,8 +83,7 @@ def threat_for(
     threat, source = subject.threat(changes.norm, changes.radius, loaded), subject.scale_source
     units = request.data.get("units")
     if units is not None and (units == "raw") != (threat.scale is None):
-        if units not in ("raw", "std"):
-            raise InputError(f"Bad value {units!r} for data.units: give raw or std.")
+        checked_options(load_data, {"units": units}, "[data]")
         if changes.radius is None:
             raise InputError(
                 f"Give --radius too: data.units={units} changes the units in which the radius of "

@@ -29,7 +29,6 @@ def run(
     from margrave.runs.folder import default_folder
     from margrave.runs.pipeline import train_and_judge
 
-    flags.check_requirement(require)
     choose_device(device)
     overrides = overrides_of(
         sets, data=data, norm=norm, radius=radius, seed=seed, limit=limit, effort=effort

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from margrave.cli import options as flags
-from margrave.cli.output import resumable, show
+from margrave.cli.output import resumable, show, show_warnings
 from margrave.core.text import printable
 
 
@@ -34,7 +34,6 @@ def sweep(
     """Run a grid of overrides over several seeds, and compare them in a table and plots."""
     from margrave.cli.planning import overrides_of
     from margrave.core.devices import choose_device
-    from margrave.core.progress import note
     from margrave.recipes.grids import read_sweep
     from margrave.reporting.sweep import caveats_of, table_of
     from margrave.runs.folder import default_folder
@@ -54,13 +53,11 @@ def sweep(
         [printable(each).replace("|", "\\|") for each in line] for line in table_of(rows)
     ]
     lines = [f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *cells)]
-    caveats = caveats_of(rows)
     result = {
         "rows": rows,
-        "warnings": caveats,
+        "warnings": caveats_of(rows),
         "folder": str(out),
         "report": str(out / "report.html"),
     }
-    for caveat in caveats:
-        note(f"Warning: {caveat}")
+    show_warnings(result)
     show(result, [*lines, "", f"Report  {result['report']}"], as_json=as_json)

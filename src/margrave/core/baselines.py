@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from margrave.core.figures import percent
+from margrave.core.text import first_few
 
 MOST_NAMED = 5
 
@@ -27,9 +28,8 @@ def baseline_warnings(
         ]
     warnings = []
     if missed := sorted(set(present.tolist()) - set(predictions.unique().tolist())):
-        names = ", ".join(map(name, missed[:MOST_NAMED]))
-        more = f" and {len(missed) - MOST_NAMED:,} more" if len(missed) > MOST_NAMED else ""
-        subject = f"The class {names} is" if len(missed) == 1 else f"The classes {names}{more} are"
+        names = first_few(list(map(name, missed)), MOST_NAMED)
+        subject = f"The class {names} is" if len(missed) == 1 else f"The classes {names} are"
         warnings.append(f"{subject} never predicted on these {count:,} examples.")
     largest, correct = int(sizes.max()), int((predictions == labels).sum())
     if largest >= correct:

@@ -1,8 +1,12 @@
 """The errors that margrave raises on purpose."""
 
+import sys
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 from unicodedata import normalize
+
+_NOT_THE_USER = ("margrave.", "contextlib", "torch.utils._contextlib")
 
 
 class MargraveError(Exception):
@@ -27,6 +31,14 @@ class TrainingError(MargraveError):
 
 class MargraveWarning(UserWarning):
     """A setting or result that is allowed but probably not what was meant."""
+
+
+def warn(message: str) -> None:
+    """Issue a MargraveWarning that points to the user's own call."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, MargraveWarning, stacklevel=level)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

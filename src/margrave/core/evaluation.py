@@ -1,7 +1,6 @@
 """Run a user's model and leave it as it was."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from margrave.core.caching import constant_weights
 from margrave.core.devices import is_out_of_memory, own_random_state
-from margrave.core.errors import InputError, MargraveError, MargraveWarning
+from margrave.core.errors import InputError, MargraveError, warn
 from margrave.core.outputs import forget_head, head_of
 from margrave.core.outputs import logits_of as logits_of
 from margrave.core.precision import full_precision, ieee_float32
@@ -46,7 +45,7 @@ def count_classes(model: nn.Module, inputs: Tensor) -> int:
     with judging(model), torch.no_grad(), explaining_failure(model, inputs):
         classes, head = logits_of(model, inputs).shape[1], head_of(model, inputs)
     for guess in head.warnings:
-        warnings.warn(guess, MargraveWarning, stacklevel=1)
+        warn(guess)
     return classes
 
 

@@ -6,8 +6,8 @@ Only rules that relate several settings are written by hand.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from types import GenericAlias
 from typing import Annotated, Any, TypeVar, cast
@@ -114,6 +114,21 @@ def validated(table: type[Table], values: Mapping[str, Any], prefix: str = "") -
     raise _refusal(key, problem["input"], problem)
 
 
+@contextmanager
+def naming_damage(source: object) -> Iterator[None]:
+    """Turn any failure to read a stored record into an InputError that names ``source``."""
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"])) or "an entry"
+        cause = f"it lacks {key!r}" if problem["type"] == "missing" else f"{key}: {problem['msg']}"
+        raise InputError(f"{source} is damaged: {cause}.") from None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise InputError(f"{source} is damaged: {cause}.") from error
+
+
 @cache
 def keys_of(definition: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     """Return the keyword-only arguments of ``definition``, which are its recipe keys."""
@@ -166,7 +181,9 @@ def _refusal(name: str, value: Any, problem: Mapping[str, Any]) -> InputError:
         remedy = problem["msg"].removeprefix("Value error, ").rstrip(".")
     if problem["type"] == "literal_error":
         hint = suggestion(str(problem["input"]), context["expected"].split("'")[1::2])
-    return InputError(f"Bad value {value!r} for {name}: {remedy}.{hint}")
+    is_entry = isinstance(value, list | tuple) and not isinstance(problem["input"], list | tuple)
+    shown = f"{problem['input']!r} in {value!r}" if is_entry else repr(value)
+    return InputError(f"Bad value {shown} for {name}: {remedy}.{hint}")
 
 
 def _with_number_at(value: Any, location: tuple[int | str, ...]) -> Any:

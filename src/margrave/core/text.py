@@ -1,6 +1,7 @@
 """Users' text, made safe to print."""
 
 import re
+from collections.abc import Sequence
 
 # Control characters, line separators, the marks that reorder a line, and the lone surrogates
 # that stand for the bytes of a file name that is not UTF-8.
@@ -14,3 +15,14 @@ def printable(text: str, *, lines: bool = False) -> str:
     """
     kept = "\n\t" if lines else ""
     return _UNSAFE.sub(lambda found: found[0] if found[0] in kept else ascii(found[0])[1:-1], text)
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """Join the first ``most`` names, and count the rest: "a, b and 3 more"."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def listed(names: Sequence[object], most: int = 10) -> str:
+    """Quote the first few of the user's names, so that control characters stay text."""
+    return first_few([repr(str(name)) for name in names], most)

@@ -10,10 +10,11 @@ import torch
 
 from margrave.core.errors import InputError
 from margrave.core.progress import note
+from margrave.core.text import listed
 from margrave.data.found import SPLIT_NAMES, Found, visible, words_of
 from margrave.data.labels import classes_counted
 from margrave.data.npy import Stored, arrays_in
-from margrave.data.options import ArrayLayout, Reading, listed
+from margrave.data.options import ArrayLayout, Reading
 from margrave.data.spellings import classes_and_labels
 from margrave.data.split import Split
 from margrave.data.storage import store

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from margrave.core.errors import InputError, unknown
+from margrave.core.errors import InputError, unknown, warn
 from margrave.core.progress import note
+from margrave.core.text import listed
 from margrave.data.headers import header_and_body
 from margrave.data.labels import key_of, tidy
 from margrave.data.numbers import (
@@ -26,7 +27,7 @@ from margrave.data.numbers import (
     text_of,
     value,
 )
-from margrave.data.options import Reading, listed, warn
+from margrave.data.options import Reading
 from margrave.data.sheets import Row, Sheet, open_sheet
 from margrave.data.storage import CHUNK_BYTES
 

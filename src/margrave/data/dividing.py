@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from margrave.core.errors import InputError
+from margrave.core.text import listed
 from margrave.data.identity import example_keys
-from margrave.data.options import listed
 from margrave.data.sampling import draw, occurrence
 from margrave.data.split import Split
 

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from margrave.core.errors import InputError
 from margrave.core.progress import note
+from margrave.core.text import listed
 from margrave.data.found import Found, split_named, visible
 from margrave.data.images import SURVEYED, is_image, read_images, survey
 from margrave.data.labels import in_order, numbers_of
 from margrave.data.listing import files_under, images_among
-from margrave.data.options import Reading, listed
+from margrave.data.options import Reading
 from margrave.data.split import Split
 from margrave.data.storage import reading
 from margrave.data.text import decoded, name_of

@@ -1,13 +1,22 @@
 """How a pretrained model wants an image file resized and cropped."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated
 
 from PIL import Image
+from pydantic import AfterValidator, PositiveInt
 
+from margrave.core.settings import checked
 from margrave.data.limits import MAX_IMAGE_PIXELS
 
 
+def _a_filter(name: str) -> str:
+    if name.upper() not in Image.Resampling.__members__:
+        raise ValueError("Pillow has no such filter")
+    return name
+
+
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Framing:
     """Resize an image, then cut ``size`` (height, width) out of its middle.
@@ -18,17 +27,10 @@ class Framing:
     makes the first margin even, as torchvision does.
     """
 
-    size: tuple[int, int]
-    resize: tuple[int, int] | int | None
-    resample: str = "bilinear"
+    size: tuple[PositiveInt, PositiveInt]
+    resize: tuple[PositiveInt, PositiveInt] | PositiveInt | None
+    resample: Annotated[str, AfterValidator(_a_filter)] = "bilinear"
     round_to_even: bool = False
-
-    def __post_init__(self) -> None:
-        resize = self.resize if isinstance(self.resize, tuple) else (self.resize or 1,) * 2
-        sides = (*self.size, *resize)
-        whole = len(sides) == 4 and all(isinstance(side, int) and side > 0 for side in sides)
-        if not whole or self.resample.upper() not in Image.Resampling.__members__:
-            raise ValueError(f"{self} cannot be applied")
 
     def __call__(self, image: Image.Image) -> Image.Image:
         """Frame an image that was decoded at its full size. What is too small gets black edges."""
@@ -52,13 +54,3 @@ class Framing:
             for spare in (height - self.size[0], width - self.size[1])
         )
         return top, left
-
-    def record(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Framing":
-        fields: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value for key, value in record.items()
-        }
-        return cls(**fields)

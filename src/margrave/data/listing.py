@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from margrave.core.progress import note
+from margrave.core.text import listed
 from margrave.data.found import visible
 from margrave.data.images import is_image
-from margrave.data.options import Reading, listed
+from margrave.data.options import Reading
 from margrave.data.text import name_of
 
 UNREAD_IMAGES = {".heic", ".heif", ".hif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".tga", ".ico"}

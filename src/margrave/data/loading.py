@@ -1,6 +1,5 @@
 """From a name or a path to three splits."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,18 +9,18 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, warn
 from margrave.core.settings import ShareBelowOne, checked_options
+from margrave.core.text import listed
 from margrave.data.dividing import Files, copies_warning, divide, lone_classes_warning
 from margrave.data.framing import Framing
 from margrave.data.labels import in_order, numbered, numbers_of, relabel
 from margrave.data.numbers import Mark
-from margrave.data.options import Columns, Header, Layout, Separator, listed, reading_options
+from margrave.data.options import Columns, Header, Layout, Separator, reading_options
 from margrave.data.seen import Seen
 from margrave.data.sources import locate, read
 from margrave.data.split import Data, Split
 
-VALUES_PER_BATCH = 2**22
 # The options that say what the values of an example are, and not where they are in a file.
 VALUE_OPTIONS = ("decimal", "divide_by", "exact_labels", "guessed")
 
@@ -60,6 +59,10 @@ def load_data(
     ``decimal`` the decimal mark. ``units`` says whether a radius counts in the training
     examples' standard deviations, as it does for tables, or in raw units, as it does for images.
     The other options override what a reader would guess; see docs/data.md.
+
+    >>> inputs, labels = load_data("digits").test
+    >>> inputs.shape[1:], len(inputs) == len(labels)
+    (torch.Size([1, 8, 8]), True)
     """
     given = {key: value for key, value in locals().items() if key != "source" and value is not None}
     options = checked_options(load_data, given, "data")
@@ -67,7 +70,7 @@ def load_data(
     check_applied(files, options)
     data = divided(with_classes(files))
     for line in data.warnings[len(files.warnings) :]:  # Readers have announced their own.
-        warnings.warn(line, MargraveWarning, stacklevel=2)
+        warn(line)
     return data
 
 
@@ -184,7 +187,7 @@ def moments(split: Split) -> tuple[Tensor, Tensor]:
     """Return the mean and standard deviation of each feature in float64, a batch at a time."""
     origin = split.batch(slice(1))[0][0].double()  # So that a constant gives exactly 0.
     total, squares = torch.zeros_like(origin), torch.zeros_like(origin)
-    for inputs, _ in split.batches(max(1, VALUES_PER_BATCH // origin.numel())):
+    for inputs, _ in split.batches():
         centred = inputs.double() - origin
         total += centred.sum(0)
         squares += centred.square().sum(0)
@@ -198,9 +201,8 @@ def deviations(split: Split) -> Tensor:
     constant = (found == 0).flatten().nonzero().flatten().tolist()
     if constant:
         names = [split.features[at] if split.features else at + 1 for at in constant]
-        message = (
+        warn(
             f"{len(constant)} features never vary in the examples that set the scale "
             f"({listed(names)}). A radius counts in their raw units."
         )
-        warnings.warn(message, MargraveWarning, stacklevel=4)
     return found.where(found > 0, 1.0)

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from margrave.core.errors import InputError
+from margrave.core.text import listed
 from margrave.data import wordnet
 from margrave.data.cifar import holds_cifar
 from margrave.data.dividing import Files
 from margrave.data.labels import WHOLE_NUMBER, key_of, numbered
-from margrave.data.options import listed
 from margrave.data.split import Split
 
 IMAGENET_CLASSES = 1000

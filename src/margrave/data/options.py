@@ -1,14 +1,13 @@
 """How to read data: the user's options, and the guesses that stand in for those left open."""
 
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from margrave.core.errors import MargraveWarning
+from margrave.core.errors import warn
 from margrave.core.progress import note
 from margrave.data.framing import Framing
 from margrave.data.numbers import Mark
@@ -98,13 +97,3 @@ def reading_options(options: Mapping[str, Any]) -> Reading:
     for key in given.keys() & {"drop", "keep"}:
         given[key] = list(map(str, given[key] if isinstance(given[key], list) else [given[key]]))
     return Reading(**given)
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, MargraveWarning, stacklevel=3)
-
-
-def listed(names: Sequence[object], most: int = 10) -> str:
-    """Quote the first few of the user's names, so that control characters stay text."""
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(repr(str(name)) for name in names[:most]) + rest

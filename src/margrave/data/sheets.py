@@ -12,9 +12,10 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from margrave.core.errors import InputError, unknown
+from margrave.core.errors import InputError, unknown, warn
 from margrave.core.extras import require
 from margrave.core.progress import note
+from margrave.core.text import listed
 from margrave.data.limits import (
     MAX_TABLE_BYTES,
     MAX_TABLE_CELLS,
@@ -22,7 +23,7 @@ from margrave.data.limits import (
     check_expansion,
 )
 from margrave.data.numbers import Cell, is_number, is_value, number
-from margrave.data.options import Reading, listed, warn
+from margrave.data.options import Reading
 from margrave.data.storage import reading
 from margrave.data.text import decoded
 

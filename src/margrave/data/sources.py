@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from margrave.core.errors import InputError
+from margrave.core.text import listed
 from margrave.data.arrays import holds_arrays, read_arrays
 from margrave.data.catalogue import CATALOGUE, catalogue_name, fetch
 from margrave.data.cifar import holds_cifar, read_cifar
@@ -12,7 +13,7 @@ from margrave.data.folders import KAGGLE_IMAGES, read_image_folder
 from margrave.data.found import Found, split_named, visible
 from margrave.data.idx import holds_idx, read_idx_folder
 from margrave.data.images import is_image
-from margrave.data.options import Log, Reading, listed
+from margrave.data.options import Log, Reading
 from margrave.data.sheets import is_table
 from margrave.data.storage import reading
 from margrave.data.tables import read_tables, split_tables

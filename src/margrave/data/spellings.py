@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from margrave.core.text import listed
 from margrave.data.labels import classes_named, in_order, key_of, numbers_of, tidy
-from margrave.data.options import Reading, listed
+from margrave.data.options import Reading
 
 
 def classes_and_labels(

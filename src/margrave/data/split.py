@@ -1,6 +1,7 @@
 """Labelled examples, in memory or mapped from disk."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,8 @@ from margrave.data.streams import ONE_TENSOR, checked_pair, spooled
 
 if TYPE_CHECKING:
     from margrave.data.dividing import Files
+
+VALUES_PER_BATCH = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +52,9 @@ class Split:
         inputs = self.stored[indices if self.rows is None else self.rows[indices]]
         return inputs / 255 if inputs.dtype == torch.uint8 else inputs, self.labels[indices]
 
-    def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield inputs and labels in order: ``size`` examples at a time, or a few megabytes."""
+        size = size or max(1, VALUES_PER_BATCH // max(1, math.prod(self.input_shape)))
         for start in range(0, len(self), size):
             yield self.batch(slice(start, start + size))
 
@@ -65,6 +70,16 @@ class Split:
         if limit is None or limit >= len(self):
             return self.subset(slice(None))
         return self.subset(fair_order(self.labels)[:limit])
+
+    def first_outside(self, limits: Callable[[Tensor], Any]) -> tuple[int, float] | None:
+        """Return the place and the value of the first input that leaves a threat's ``limits``."""
+        start = 0
+        for inputs, _ in self.batches():
+            low, high = limits(inputs)
+            if len(places := ((inputs < low) | (inputs > high)).nonzero()):
+                return start + int(places[0, 0]), float(inputs[tuple(places[0])])
+            start += len(inputs)
+        return None
 
     def check_labels(self, classes: int) -> None:
         wrong = ((self.labels < 0) | (self.labels >= classes)).nonzero()

@@ -1,14 +1,13 @@
 """Compare a written file with the model, relative to the size of what the model computes."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, warn
 from margrave.core.outputs import head_of, unsquashed_logits
 
 TOLERANCE = 1e-4
@@ -56,8 +55,7 @@ def check_model(model: nn.Module, probes: Tensor) -> None:
             "differ from the model's. Switch that off in evaluation mode."
         )
     if (first == first[0]).all():
-        message = "The model gives one output for all trial inputs, so the file's check is weak."
-        warnings.warn(message, MargraveWarning, stacklevel=2)
+        warn("The model gives one output for all trial inputs, so the file's check is weak.")
 
 
 def _output_number(at: int) -> Reader:

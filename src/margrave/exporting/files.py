@@ -52,6 +52,9 @@ def export(
     model that margrave trained. ``radius_output`` adds a second output: each input's radius by
     the global bound, in the threat's norm and scale, less exact than a proof. Of existing files,
     only an earlier export is replaced.
+
+    >>> export(nn.Linear(4, 3), (4,), "model.pt2").name
+    'model.pt2'
     """
     names = {"classes": classes, "features": features}
     listed: dict[str, Any] = {

@@ -7,6 +7,7 @@ from torch import Tensor, fx, nn
 
 from margrave.core.errors import InputError, UnboundedError
 from margrave.graph import fourier
+from margrave.graph.nodes import ancestors
 from margrave.graph.tracing import result_of, stored_values, trace
 
 FOURIER_KINDS = {
@@ -61,7 +62,7 @@ def frozen(model: nn.Module, examples: Tensor) -> nn.Module:
         return copies[node]
 
     result = result_of(program)
-    for node in _needed_for(result):
+    for node in ancestors(result):
         if node in constants:
             continue
         if node.op == "placeholder":
@@ -97,14 +98,6 @@ def _squeezed_axes(node: fx.Node) -> list[int]:
     named: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", range(len(sides)))
     axes = [named] if isinstance(named, int) else named
     return [axis for axis in axes if sides and isinstance(sides[axis], int) and sides[axis] == 1]
-
-
-def _needed_for(result: fx.Node) -> list[fx.Node]:
-    needed = {result}
-    for node in reversed(result.graph.nodes):
-        if node in needed:
-            needed.update(node.all_input_nodes)
-    return [node for node in result.graph.nodes if node in needed]
 
 
 def _checked(weight: Tensor, node: fx.Node) -> Tensor:

@@ -1,7 +1,6 @@
 """The ONNX format, with standard operators only."""
 
 import hashlib
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, warn
 from margrave.core.extras import require
 from margrave.core.files import replacing
 from margrave.exporting.freezing import FrozenFourier
@@ -76,8 +75,7 @@ def as_module(path: Path, shape: tuple[int, ...]) -> nn.Module | None:
     try:
         return read_onnx(path, shape)[0]
     except InputError as error:
-        message = f"Only the file's final outputs were checked. {error.__cause__ or error}"
-        warnings.warn(message, MargraveWarning, stacklevel=2)
+        warn(f"Only the file's final outputs were checked. {error.__cause__ or error}")
         return None
 
 

@@ -30,7 +30,11 @@ __all__ = [
 
 
 def linear(family: str, in_features: int, out_features: int, **options: Any) -> nn.Module:
-    """Build a dense layer of a family: bro, cholesky, cayley, lot, soc, aol, sll or liresnet."""
+    """Build a dense layer of a family: bro, cholesky, cayley, lot, soc, aol, sll or liresnet.
+
+    It maps ``(..., in_features)`` to ``(..., out_features)``. Every family but liresnet is
+    1-Lipschitz in l2 for any weights. ``options`` are the family's keyword arguments.
+    """
     return DENSE_LAYERS.build(family, in_features, out_features, **options)
 
 
@@ -42,5 +46,5 @@ def conv2d(
     stride: int = 1,
     **options: Any,
 ) -> nn.Module:
-    """Build a convolution of one of the families of ``linear``."""
+    """Build a convolution of a family of ``linear``, for ``(batch, channels, height, width)``."""
     return CONVOLUTIONS.build(family, in_channels, out_channels, kernel_size, stride, **options)

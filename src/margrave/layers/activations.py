@@ -11,7 +11,13 @@ from margrave.layers.autodiff import is_plain_backward, is_transformed
 
 
 class MaxMin(nn.Module):
-    """Split the channels into halves a and b; return ``max(a, b)`` followed by ``min(a, b)``."""
+    """Split the channels into halves a and b; return ``max(a, b)`` followed by ``min(a, b)``.
+
+    The channels are axis 1, and must be even in number. It is 1-Lipschitz and keeps l2 norms.
+
+    >>> MaxMin()(torch.tensor([[1.0, 4.0, 3.0, 2.0]]))
+    tensor([[3., 4., 1., 2.]])
+    """
 
     nonexpansive = True
 
@@ -59,7 +65,7 @@ class _SortPairs(torch.autograd.Function):
 
 
 class L2Pool2d(nn.Module):
-    """Replace each disjoint ``size`` × ``size`` window by its Euclidean norm."""
+    """Replace each disjoint ``size`` × ``size`` window by its l2 norm. It is 1-Lipschitz."""
 
     nonexpansive = True
 

@@ -38,10 +38,14 @@ def _reflector_shape(inputs: int, outputs: int, rank_ratio: float | None) -> tup
 @DENSE_LAYERS.register("bro")
 @checked
 class BROLinear(Dense):
-    """An orthogonal dense layer.
+    """A dense layer, ``(..., in_features)`` to ``(..., out_features)``, that stays orthogonal.
 
     V has ``rank_ratio`` times the larger width as its rank: by default half of it, or the
     smaller width where the two differ.
+
+    >>> layer, inputs = BROLinear(6, 6, bias=False), torch.randn(2, 6)
+    >>> torch.allclose(layer(inputs).norm(dim=1), inputs.norm(dim=1), atol=1e-5)
+    True
     """
 
     def __init__(

@@ -9,7 +9,10 @@ from margrave.core.errors import InputError
 
 
 class Standardise(nn.Module):
-    """Compute ``(x - mean) / std``, with one value for all channels or one for each."""
+    """Compute ``(x - mean) / std``, with one value for all channels or one for each.
+
+    The channels are axis 1. As a model's first layer, it lets radii count in raw inputs.
+    """
 
     mean: Tensor
     std: Tensor

@@ -52,6 +52,12 @@ def bronet(
     ``size`` fills in the widths and depths that are not given. ``layer`` is the backbone's
     family. With ``stem="none"``, and for inputs that are not images, there is only the dense
     stack, and ``layer`` is its family. ``free_depth`` LiResNet blocks precede the backbone.
+
+    It maps raw inputs ``(batch, *input_shape)`` to logits ``(batch, classes)``.
+
+    >>> import torch
+    >>> bronet((1, 8, 8), 10)(torch.rand(2, 1, 8, 8)).shape
+    torch.Size([2, 10])
     """
     given = (width, depth, dense_width, dense_depth)
     width, depth, dense_width, dense_depth = (

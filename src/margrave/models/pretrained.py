@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from margrave.core.errors import InputError, MargraveError, MargraveWarning
 from margrave.core.extras import require
 from margrave.core.progress import note
+from margrave.core.text import first_few
 from margrave.data.framing import Framing
 from margrave.models.foreign.preprocessing import (
     checked_settings,
@@ -90,7 +91,7 @@ def huggingface(
         model.network = with_smaller_patches(model.network, patch, height, width)
         model.input_shape = (model.input_shape[0], height, width)
     if untrained:
-        note(f"These weights of {checkpoint} start untrained: {_some(untrained)}.")
+        note(f"These weights of {checkpoint} start untrained: {first_few(untrained, 3)}.")
     return model.train()
 
 
@@ -99,7 +100,7 @@ def load_classifier(checkpoint: str | Path) -> Classifier:
     model, untrained = _load(_absolute(str(checkpoint)), None)
     if untrained:
         raise InputError(
-            f"{checkpoint} is not a trained image classifier: it lacks {_some(untrained)}. "
+            f"{checkpoint} is not a trained image classifier: it lacks {first_few(untrained, 3)}. "
             'Train it first, as the model "huggingface".'
         )
     names = model.network.config.id2label
@@ -185,7 +186,3 @@ def _quiet(transformers: Any) -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -27,7 +27,10 @@ def divergence(logits: Tensor, other_logits: Tensor) -> Tensor:
 @checked
 @dataclass(kw_only=True)
 class TRADES:
-    """β KL(p ‖ q) (Zhang et al., 2019). Use it with ``Fit()`` and ``PGD(loss="kl")``."""
+    """Keep the answers at x and x' alike: β KL(p ‖ q) (Zhang et al., 2019).
+
+    Use it with ``Fit()`` and ``PGD(loss="kl")``.
+    """
 
     wants_adversary: ClassVar[bool] = True
     beta: NonNegativeFloat = 6.0
@@ -40,8 +43,9 @@ class TRADES:
 @checked
 @dataclass(kw_only=True)
 class MART:
-    """-ln(1 - max_{c≠y} q_c) + β (1 - p_y) KL(p ‖ q) (Wang et al., 2020).
+    """Misclassification-aware adversarial training (Wang et al., 2020).
 
+    The term is -ln(1 - max_{c≠y} q_c) + β (1 - p_y) KL(p ‖ q).
     Use it with ``Fit(on="adversarial")``, which supplies the paper's -ln q_y.
     """
 

@@ -27,8 +27,9 @@ def _a_model(teacher: object) -> nn.Module:
 @checked
 @dataclass(kw_only=True)
 class IAD:
-    """KL(T(x) ‖ S(x')) + (1 - α) KL(S(x) ‖ S(x')), for a student S and a robust ``teacher`` T.
+    """Learn from a robust ``teacher`` T, as far as T is right about the adversarial input x'.
 
+    For a student S, the term is KL(T(x) ‖ S(x')) + (1 - α) KL(S(x) ‖ S(x')).
     The trust α is T_y(x') to the power ``beta``, and 1 for the first ``warmup`` of the run. This
     is the paper's IAD-I; it needs no ``Fit``. With ``beta=0`` it is plain robust distillation.
     """

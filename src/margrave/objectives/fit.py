@@ -17,8 +17,9 @@ from margrave.objectives.step import TERMS, Step
 @checked
 @dataclass(kw_only=True)
 class Fit:
-    """``-T (1 - p)^β log p``, with p the label's share of ``softmax((z - ξ e_label) / T)``.
+    """Cross-entropy, and its variants that push for margins.
 
+    It is ``-T (1 - p)^β log p``, with p the label's share of ``softmax((z - ξ e_label) / T)``.
     The defaults give plain cross-entropy. ξ is ``offset``: in a 1-Lipschitz network it aims at
     the radius ξ / √2. T is ``temperature``, and β is ``annealing``, which fades out examples
     that already have their margin. ``margin`` first raises each rival's logit by what a change

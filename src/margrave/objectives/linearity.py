@@ -24,8 +24,9 @@ from margrave.objectives.step import TERMS, Step
 @checked
 @dataclass(kw_only=True)
 class LLR:
-    """λ g(δ) + μ |δ·∇ℓ(x)|, with the gap g(δ) = |ℓ(x + δ) - ℓ(x) - δ·∇ℓ(x)| of cross-entropy ℓ.
+    """Keep the cross-entropy ℓ nearly linear within the threat, so that few attack steps do.
 
+    The term is λ g(δ) + μ |δ·∇ℓ(x)|, with the gap g(δ) = |ℓ(x + δ) - ℓ(x) - δ·∇ℓ(x)|.
     λ is ``weight`` and μ is ``slope_weight``. The term finds the δ of largest gap itself, in
     ``steps`` projected steps, so it needs no adversary. The paper pairs it with ``Fit(weight=2)``
     and a smooth activation.

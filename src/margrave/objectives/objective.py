@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Generator, Tensor, nn
 from margrave.attacks.base import Attack
 from margrave.attacks.pgd import PGD
 from margrave.core.caching import weights_for_one_step
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, warn
 from margrave.core.evaluation import judging
 from margrave.core.settings import checked
 from margrave.estimates import Estimate, Estimator
@@ -34,6 +33,13 @@ class Objective:
 
     In a loop of your own, ``objective(model, inputs, labels, threat)`` returns the loss, and
     ``objective.logs`` then holds each term's value.
+
+    >>> from margrave.objectives import TRADES
+    >>> objective = Objective([Fit(), TRADES(beta=6.0)], PGD(loss="kl"))
+    >>> inputs, labels = torch.rand(8, 4), torch.randint(3, (8,))
+    >>> objective(nn.Linear(4, 3), inputs, labels, Threat("linf", 0.1)).backward()
+    >>> sorted(objective.logs)
+    ['attack_steps', 'loss', 'loss_fit', 'loss_trades']
     """
 
     def __init__(
@@ -52,11 +58,9 @@ class Objective:
         self._model: nn.Module | None = None
         for name, term in self.terms.items():
             if adversary is None and getattr(term, "wants_adversary", False):
-                warnings.warn(
+                warn(
                     f"Without an adversary, the term {name!r} as set here defeats weak attacks "
-                    "but is no defence. Add an adversary, and trust only the audit.",
-                    MargraveWarning,
-                    stacklevel=3,
+                    "but is no defence. Add an adversary, and trust only the audit."
                 )
 
     def prepare(self, model: nn.Module, inputs: Tensor, labels: Tensor, threat: Threat) -> None:

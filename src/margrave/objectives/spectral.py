@@ -103,14 +103,16 @@ class _SumOfSquares(torch.autograd.Function):
 @checked
 @dataclass(kw_only=True, eq=False)
 class SpectralPenalty:
-    """``weight · Σ_layers Σ_{M ∈ Q, K, V} λ_M Σ_heads σ̂(W_{M,h})²``, by power iteration.
+    """Penalise the largest singular values of attention's weights, found by power iteration.
 
+    The term is ``weight · Σ_layers Σ_{M ∈ Q, K, V} λ_M Σ_heads σ̂(W_{M,h})²``.
     ``query``, ``key`` and ``value`` are the λ. ``blocks`` says what counts as one matrix: a
     "head", the whole "matrix", or the column blocks of the authors' "reference" code.
     In a loop of your own, call it on the model once for each optimizer step:
 
-    >>> penalty = SpectralPenalty(weight=100)
-    >>> loss = cross_entropy(model(inputs), labels) + penalty(model)
+    >>> from margrave.models import vit
+    >>> penalty, model = SpectralPenalty(weight=100), vit((1, 8, 8), 10, depth=1)
+    >>> penalty(model).backward()
     """
 
     weight: NonNegativeFloat = 1.0

@@ -37,6 +37,7 @@ class Progress:
 class Step:
     """A batch, and what terms share about it. Each shared value is computed on first use, once.
 
+    ``inputs`` are ``(batch, ...)``, ``labels`` ``(batch,)`` and ``logits`` ``(batch, classes)``.
     ``threat`` has the training radius of the moment. ``targets`` is what a loss should fit: the
     labels, or class probabilities after mixup, where ``labels`` is the dominant class.
     """

@@ -32,6 +32,8 @@ class CondLR(UnconstrainedSGD):
     The band is centred on the ``"rms"`` or ``"mean"`` of the singular values, or on a number.
     Weight decay acts on S. Parameters outside low-rank layers get momentum SGD.
 
+    >>> from margrave.layers import to_low_rank
+    >>> from margrave.models import lenet5
     >>> model = to_low_rank(lenet5((1, 28, 28), 10), compression=0.8)
     >>> optimizer = CondLR(model, lr=0.1, tolerance=0.1)
     """

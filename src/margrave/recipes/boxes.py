@@ -7,11 +7,10 @@ from typing import Any
 import torch
 
 from margrave.core.errors import InputError
-from margrave.data.split import Data, Split
+from margrave.data.split import Data
 from margrave.recipes.schema import Box
 from margrave.threats.threat import Threat
 
-VALUES_PER_BATCH = 2**22
 # A box this many times as wide as the range of 8-bit images was meant in other units.
 OTHER_UNITS = 8
 
@@ -54,16 +53,8 @@ def _check_fit(threat: Threat, setting: str, data: Data) -> None:
         if low.max() <= least and most <= high.min():
             return
     for split in (data.test, data.validation, data.train):
-        if (value := _first_outside(threat, split)) is not None:
+        if outside := split.first_outside(threat.limits):
             raise InputError(
-                f"{setting} does not fit {data.source}, which holds the value {value:.7g}. "
+                f"{setting} does not fit {data.source}, which holds the value {outside[1]:.7g}. "
                 'Give the true range of the inputs, or "none" for no limits.'
             )
-
-
-def _first_outside(threat: Threat, split: Split) -> float | None:
-    for inputs, _ in split.batches(max(1, VALUES_PER_BATCH // math.prod(split.input_shape))):
-        low, high = threat.limits(inputs)
-        if len(outside := inputs[(inputs < low) | (inputs > high)]):
-            return float(outside[0])
-    return None

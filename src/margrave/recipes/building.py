@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 
 from margrave.attacks.base import ATTACKS
 from margrave.core.errors import InputError
-from margrave.core.settings import checked_options
 from margrave.data.loading import load_data
 from margrave.data.split import Data
 from margrave.layers.low_rank.convert import to_low_rank
@@ -25,9 +24,7 @@ Loader = Callable[[str], nn.Module]
 
 
 def build_data(recipe: Recipe) -> Data:
-    return load_data(
-        recipe.data.source, **checked_options(load_data, recipe.data.options, "[data]")
-    )
+    return load_data(recipe.data.source, **recipe.data.options)
 
 
 def build_threat(recipe: Recipe, data: Data) -> Threat:
@@ -44,7 +41,7 @@ def build_model(recipe: Recipe, data: Data, load_run: Loader) -> nn.Module:
         else:
             model = ARCHITECTURES[table.name](data.input_shape, len(data.classes), **table.options)
         if table.low_rank is not None and "low_rank" not in getattr(model, "blueprint", {}):
-            to_low_rank(model, **checked_options(to_low_rank, table.low_rank, "[model.low_rank]"))
+            to_low_rank(model, **table.low_rank)
     return model
 
 

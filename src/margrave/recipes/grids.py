@@ -2,14 +2,13 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import Field, PositiveInt
 
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, warn
 from margrave.core.files import check_version
 from margrave.core.settings import Strict, validated
 from margrave.recipes.catalogue import bundled_sweeps
@@ -100,11 +99,10 @@ def _warn_of_replaced_tables(values: Mapping[str, Any], changes: Mapping[str, An
     whole = tuple(f"{key}." for key, value in changes.items() if key in values and value != "unset")
     kept = flattened(changes)
     if lost := [key for key in flattened(values) if key.startswith(whole) and key not in kept]:
-        message = (
+        warn(
             f"[set] replaces whole tables of the recipe, which loses {', '.join(lost)}. "
             'To change one key, put it in quotes, as in "train.epochs" = 8.'
         )
-        warnings.warn(message, MargraveWarning, stacklevel=3)
 
 
 def _parse_axes(texts: Sequence[str]) -> dict[str, list[Any]]:

@@ -2,7 +2,6 @@
 
 import re
 import tomllib
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from margrave.attacks.base import ATTACKS
-from margrave.core.errors import InputError, MargraveWarning, unknown
+from margrave.core.errors import InputError, unknown, warn
 from margrave.core.files import check_version
 from margrave.core.registry import Registry
 from margrave.core.settings import checked_options, keys_of, validated
@@ -107,8 +106,7 @@ def changed(values: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
     overrides = as_mapping(overrides)
     left = dict.fromkeys(foreign_options(values, overrides), UNSET)
     if left:
-        message = f"Left out, as the newly named part does not take them: {', '.join(left)}."
-        warnings.warn(message, MargraveWarning, stacklevel=2)
+        warn(f"Left out, as the newly named part does not take them: {', '.join(left)}.")
     return overridden(overridden(values, left), overrides)
 
 

@@ -30,8 +30,6 @@ _SIGNS_OF_DAMAGE = (
 
 def write_report(entries: Sequence[Entry], path: str | PathLike[str]) -> None:
     """Write a page with a section for each entry, after a comparison if there are several."""
-    if not entries:
-        raise InputError("There is nothing to report on.")
     sections = [_section(entry, number) for number, entry in enumerate(entries, 1)]
     page = render(
         "report.html",
@@ -41,8 +39,7 @@ def write_report(entries: Sequence[Entry], path: str | PathLike[str]) -> None:
         palette=PALETTE,
         version=__version__,
     )
-    # A file name that is not valid UTF-8 reaches us with lone surrogates.
-    write_text(Path(path), page.encode(errors="replace").decode())
+    write_text(Path(path), page)
 
 
 def _section(entry: Entry, number: int) -> Markup:

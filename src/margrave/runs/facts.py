@@ -8,11 +8,10 @@ which go by position alone.
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveInt
 
-from margrave.core.errors import InputError
 from margrave.core.files import read_json
-from margrave.core.settings import checked_options
+from margrave.core.settings import checked_options, naming_damage
 from margrave.data.loading import load_data
 from margrave.data.split import Data
 from margrave.threats.threat import ScaleSource, Threat
@@ -65,17 +64,10 @@ def run_facts(data: Data, threat: Threat) -> dict[str, Any]:
 def read_facts(path: Path) -> dict[str, Any]:
     """Read and check run.json, and bring version 1 up to date."""
     facts = read_json(path, version=VERSION)
-    try:
+    with naming_damage(path):
         _Facts.model_validate(facts, strict=True)
         Threat.from_record(facts["threat"])
         checked_options(load_data, facts["data"]["options"], "its data")
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        cause = f"it lacks {key!r}" if first["type"] == "missing" else f"{key}: {first['msg']}"
-        raise InputError(f"{path} is damaged: {cause}.") from None
-    except InputError as error:
-        raise InputError(f"{path} is damaged. {error}") from None
     # Only a user in Python could give a scale, and then mostly with examples that had no source.
     usual = "training" if facts["data"]["source"] else "given"
     return {"features": None, "scale_source": usual, "identity": None} | facts

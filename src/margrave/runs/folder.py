@@ -18,6 +18,7 @@ from margrave import __version__
 from margrave.core import collectives, locks
 from margrave.core.errors import InputError
 from margrave.core.files import replacing, to_json, write_json, write_text
+from margrave.core.settings import naming_damage
 from margrave.data.seen import Seen
 from margrave.runs import facts as run_json
 from margrave.training.checkpoints import Checkpoints
@@ -94,12 +95,10 @@ class RunFolder:
 
     def history(self) -> list[dict[str, Any]]:
         path = self.path / "metrics.jsonl"
-        try:
+        with naming_damage(path):
             lines = path.read_text(encoding="utf-8").splitlines() if path.is_file() else []
             rows = [loads(line) for line in lines]
             return [{k: float(v) if isinstance(v, str) else v for k, v in r.items()} for r in rows]
-        except (ValueError, AttributeError) as error:
-            raise InputError(f"{path} is damaged: {error}.") from error
 
     def write_history(self, history: list[dict[str, Any]]) -> None:
         write_text(self.path / "metrics.jsonl", "".join(to_json(row) + "\n" for row in history))

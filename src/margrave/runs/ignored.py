@@ -1,12 +1,11 @@
 """Settings that a recipe accepts, but that would have no effect on its run."""
 
 import json
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, warn
 from margrave.core.files import to_json
 from margrave.recipes.overrides import UNSET, covers, flattened
 from margrave.recipes.schema import Recipe
@@ -36,18 +35,16 @@ def check_applied(recipe: Recipe, given: Mapping[str, Any], input_shape: tuple[i
             )
     for reason, idle in idle_keys(recipe, input_shape).items():
         if named := [key for key in idle if key in keys]:
-            message = f"Setting {', '.join(named)} has no effect: {reason}."
-            warnings.warn(message, MargraveWarning, stacklevel=2)
+            warn(f"Setting {', '.join(named)} has no effect: {reason}.")
 
 
 def warn_of_replaced_model(recipe: Recipe) -> None:
     """A recipe file may hold both [model] and train.init, as every stored run's does."""
     if recipe.train.init and (replaced := replaced_by_init(recipe)):
-        message = (
+        warn(
             f"The model of {recipe.train.init} (train.init) takes the place of the recipe's own, "
             f"so setting {', '.join(replaced)} has no effect."
         )
-        warnings.warn(message, MargraveWarning, stacklevel=2)
 
 
 def replaced_by_init(recipe: Recipe) -> list[str]:

@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from margrave.core.contents import digest
 from margrave.core.figures import ROUNDINGS
+from margrave.core.settings import Share
 from margrave.threats.threat import Effort, Norm, Threat
 
 Kind = Literal["certificate", "audit"]
 Status = Literal["current", "not rechecked", "outdated"]
-Share = Annotated[float, Field(ge=0, le=1)]
 
 FROM_VERSION_1 = "an earlier margrave stored them without the identity of the model and examples"
 

@@ -18,6 +18,7 @@ from margrave.runs.folder import VERSION, RunFolder
 def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> nn.Module:
     """Return a run's trained model, in evaluation mode. It takes raw inputs.
 
+    Nothing in the folder is executed or unpickled, and runs of every earlier release open.
     If the run trained a class of your own, pass a fresh instance as ``model`` to be filled.
     """
     run = RunFolder(Path(folder))

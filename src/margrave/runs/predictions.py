@@ -127,22 +127,14 @@ def predictions(
     }
 
 
-def _batch_size(new: Unlabelled) -> int:
-    return max(1, min(LARGEST_BATCH, VALUES_PER_BATCH // math.prod(new.split.input_shape)))
-
-
 def _check_box(new: Unlabelled, threat: Threat) -> None:
     """Name the first input that leaves the box, which usually means that it has other units."""
-    size = _batch_size(new)
-    for index, (inputs, _) in enumerate(new.split.batches(size) if threat.box else ()):
-        low, high = threat.limits(inputs)
-        if (outside := (inputs < low) | (inputs > high)).any():
-            first = index * size + int(outside.flatten(1).any(1).nonzero()[0])
-            raise InputError(
-                f"{new.names[first]} holds the value {float(inputs[outside][0]):.7g}, outside the "
-                f"model's box ({box_name(threat.box)}). Bring it to the model's units, as "
-                'data.divide_by=255 does for pixels, or set threat.box to a range or "none".'
-            )
+    if threat.box and (outside := new.split.first_outside(threat.limits)):
+        raise InputError(
+            f"{new.names[outside[0]]} holds the value {outside[1]:.7g}, outside the model's box "
+            f"({box_name(threat.box)}). Bring it to the model's units, as data.divide_by=255 "
+            'does for pixels, or set threat.box to a range or "none".'
+        )
 
 
 def _classify(model: nn.Module, new: Unlabelled) -> list[int]:
@@ -154,6 +146,7 @@ def _classify(model: nn.Module, new: Unlabelled) -> list[int]:
         advance(len(logits))
         return logits.argmax(1).tolist()
 
+    size = max(1, min(LARGEST_BATCH, VALUES_PER_BATCH // math.prod(new.split.input_shape)))
     with judging(model), torch.no_grad(), progress("Classifying", len(new.names)) as advance:
-        batches = in_smaller_batches(classify, len(new.names), _batch_size(new))
+        batches = in_smaller_batches(classify, len(new.names), size)
         return [label for batch in batches for label in batch]

@@ -1,11 +1,10 @@
 """Set up every point of a sweep before any of them trains."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from margrave.core.errors import InputError, MargraveError, MargraveWarning
+from margrave.core.errors import InputError, MargraveError, warn
 from margrave.core.identity import model_identity
 from margrave.data.split import Data
 from margrave.recipes.grids import Point
@@ -30,8 +29,7 @@ def rehearse(
     first_with: dict[str, int] = {}
     for number, effect in enumerate(effects, 1):
         if (first := first_with.setdefault(effect, number)) != number:
-            message = f"#{number} ({points[number - 1]}) is the same run as #{first}."
-            warnings.warn(message, MargraveWarning, stacklevel=2)
+            warn(f"#{number} ({points[number - 1]}) is the same run as #{first}.")
 
 
 def _effect(point: Point, data: Data, device: str | None) -> str:

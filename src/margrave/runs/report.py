@@ -1,7 +1,6 @@
 """Gather what a report shows from results in memory or from run folders."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from margrave.auditing.record import Audit
 from margrave.certificates.record import Certificate
 from margrave.core.collectives import on_main
-from margrave.core.errors import InputError, MargraveError, MargraveWarning
+from margrave.core.errors import InputError, MargraveError, warn
 from margrave.core.writable import check_writable
 from margrave.reporting.entry import Entry
 from margrave.reporting.page import write_report
@@ -88,8 +87,7 @@ def _rechecked(folder: RunFolder) -> Results:
                 if (page := folder.path / "report.html").exists():
                     report_on_folder(results, page)
         except MargraveError as error:
-            message = f"The files in {folder.path} still show earlier figures as current. {error}"
-            warnings.warn(message, MargraveWarning, stacklevel=2)
+            warn(f"The files in {folder.path} still show earlier figures as current. {error}")
     return results
 
 

@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from margrave.auditing import record as audits
 from margrave.certificates import record as certificates
 from margrave.core.errors import InputError
 from margrave.core.files import read_json, write_json
+from margrave.core.settings import naming_damage
 from margrave.runs.folder import RunFolder
 from margrave.runs.judgement import Case, Judgement, Kind, summary, threat_identity
 from margrave.threats.threat import Threat
@@ -37,14 +36,8 @@ class Results:
         stored = read_json(path, version=VERSION)
         if not isinstance(entries := stored.get("judgements"), list):
             raise InputError(f"{path} is damaged: it has no list of judgements.")
-        try:
-            judgements = [Judgement.from_entry(entry) for entry in entries]
-        except ValidationError as error:
-            problem = error.errors()[0]
-            key = ".".join(map(str, problem["loc"])) or "form"
-            raise InputError(
-                f"{path} is damaged: the {key} of a judgement is wrong ({problem['msg']})."
-            ) from None
+        with naming_damage(path):
+            judgements = list(map(Judgement.from_entry, entries))
         if stored["version"] == 1:
             judgements = _with_own_case(judgements, stored)
         return cls(folder, tuple(judgements))

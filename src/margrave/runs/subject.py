@@ -16,6 +16,7 @@ from margrave.core.errors import InputError
 from margrave.core.evaluation import count_classes
 from margrave.core.settings import checked_options
 from margrave.core.tensors import raw_bytes
+from margrave.core.text import listed
 from margrave.data.dividing import Files, Keyed, divide
 from margrave.data.framing import Framing
 from margrave.data.loading import (
@@ -26,7 +27,6 @@ from margrave.data.loading import (
     read_files,
 )
 from margrave.data.matching import matched
-from margrave.data.options import listed
 from margrave.data.seen import Seen, forget
 from margrave.data.sources import locate
 from margrave.data.split import Data, Split

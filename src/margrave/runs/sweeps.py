@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from margrave.core.collectives import on_main
 from margrave.core.errors import InputError, TrainingError
@@ -18,7 +18,7 @@ from margrave.core.files import read_json, write_json
 from margrave.core.identity import model_identity
 from margrave.core.locks import locked
 from margrave.core.progress import note
-from margrave.core.settings import validated
+from margrave.core.settings import Share, naming_damage, validated
 from margrave.core.writable import check_writable
 from margrave.data.identity import examples_identity
 from margrave.data.split import Data
@@ -48,9 +48,9 @@ class _Figures(BaseModel):
 
     model_config = ConfigDict(strict=True)
 
-    clean_accuracy: float = Field(ge=0, le=1)
-    certified_accuracy: float | None = Field(ge=0, le=1)
-    attacked_accuracy: float = Field(ge=0, le=1)
+    clean_accuracy: Share
+    certified_accuracy: Share | None
+    attacked_accuracy: Share
     parameters: int
     training_seconds: float
     examples: int
@@ -136,16 +136,12 @@ def _stored_results(out: Path, resume: bool) -> dict[str, Result]:
             raise InputError(f"{out} is not empty. Choose another --out{advice}.")
         return {}
     check_writable(out / "report.html", "report")
-    runs = read_json(index, version=VERSION).get("runs")
-    if not (isinstance(runs, dict) and all(isinstance(each, dict) for each in runs.values())):
-        raise InputError(f"{index} is damaged: it has no table of runs.")
-    try:
-        for name, result in runs.items():
-            if "diverged" not in result:
+    stored = read_json(index, version=VERSION)
+    with naming_damage(index):
+        for name, result in stored["runs"].items():
+            if not result.get("diverged"):
                 validated(_Figures, result, f"runs.{name}.")
-    except InputError as error:
-        raise InputError(f"{index} is damaged: {error}") from None
-    return runs
+    return stored["runs"]
 
 
 def _find_runs(

@@ -1,7 +1,6 @@
 """Train a model, and keep the run in a folder."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from margrave.core.devices import choose_device
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, warn
 from margrave.core.evaluation import placement
 from margrave.core.extras import require
 from margrave.core.settings import validated
@@ -72,6 +71,12 @@ def train(
     other against PGD, with Adam. ``settings`` are the keys of a recipe's ``[train]`` table, such
     as ``epochs`` and ``batch_size``, and ``augment`` holds those of ``[data.augment]``.
     Training happens on ``device``; the model and the optimizer end where they began.
+
+    >>> import margrave as mg
+    >>> data, model = mg.load_data("digits"), mg.models.mlp((1, 8, 8), 10, widths=[16])
+    >>> run = mg.train(model, data, mg.Threat("l2", 0.25), epochs=2, limit=128)
+    >>> [row["epoch"] for row in run.history]
+    [1, 2]
     """
     checked = validated(Settings, settings)
     augmentation = validated(Augmentation, augment or {}, "augment.")
@@ -183,11 +188,10 @@ def _warn_of_earlier_training(parts: Mapping[str, Keyed], earlier: Seen) -> None
     test = parts["test"]
     copies = test.among(parts["train"].keys) | test.among(parts["validation"].keys)
     if count := int((test.among(earlier.trained) & ~copies).sum()):
-        message = (
+        warn(
             f"{count:,} of the {len(test):,} examples in data.test have already trained this model "
             "or its teacher. Load the data with the seed of that training."
         )
-        warnings.warn(message, MargraveWarning, stacklevel=3)
 
 
 def _resumes_version_1(out: Out, resume: bool) -> bool:

@@ -30,8 +30,6 @@ from margrave.training.validation import validate
 
 History = list[dict[str, Any]]
 
-ENTRIES_CHECKED_AT_ONCE = 2**22
-
 
 @dataclass
 class Position:
@@ -69,7 +67,7 @@ class Trainer:
         for split in filter(None, (real.split, generated.split if generated else None, validation)):
             split.check_labels(classes)
             if split.stored.is_floating_point():
-                for chunk, _ in split.batches(max(1, ENTRIES_CHECKED_AT_ONCE // inputs[0].numel())):
+                for chunk, _ in split.batches():
                     threat.check(chunk)
             else:
                 threat.check(split.batch(slice(256))[0])

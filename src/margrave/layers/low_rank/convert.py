@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,9 +9,10 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import nn
 
-from margrave.core.errors import InputError, MargraveWarning, unknown
+from margrave.core.errors import InputError, unknown, warn
 from margrave.core.progress import note
 from margrave.core.settings import ShareBelowOne, checked_options
+from margrave.core.text import first_few
 from margrave.layers.low_rank.band import clip_to_band
 from margrave.layers.low_rank.modules import (
     Convolution,
@@ -41,6 +41,10 @@ def to_low_rank(
     gives for its name; the classifier keeps its full rank. ``skip`` names layers or containers
     to leave. With a ``tolerance``, the singular values are also clipped to CondLR's band.
     Nothing is changed if an error is raised. A bare layer is returned as a new object.
+
+    >>> model = nn.Sequential(nn.Linear(50, 40), nn.ReLU(), nn.Linear(40, 10))
+    >>> to_low_rank(model, compression=0.8)[0].rank
+    8
     """
     given = {"compression": compression, "ranks": ranks, "skip": skip, "form": form}
     options = checked_options(to_low_rank, given | {"tolerance": tolerance}, "to_low_rank")
@@ -49,7 +53,7 @@ def to_low_rank(
         raise InputError("The model is low-rank already. Convert a dense copy of it.")
     chosen, left_alone = _plan(model, options)
     replacements = {
-        name: _factorised(name, model.get_submodule(name), rank, form, tolerance)
+        name: _factorised(name, model.get_submodule(name), rank, form, options["tolerance"])
         for name, rank in chosen.items()
     }
     _describe(replacements, left_alone, _classifier(model))
@@ -180,11 +184,9 @@ def _describe(
         if held[name] >= dense[name] and name != classifier and layer.form != "diagonal"
     ]
     if larger:
-        warnings.warn(
+        warn(
             f"Past break-even, the factors hold no fewer weights than the dense layer: "
-            f"{_listed(larger)}. Raise compression, lower their ranks or name them in skip.",
-            MargraveWarning,
-            stacklevel=3,
+            f"{_listed(larger)}. Raise compression, lower their ranks or name them in skip."
         )
 
 
@@ -200,5 +202,4 @@ def _by_reason(left_alone: Mapping[str, str]) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(name or "the model" for name in names[:NAMES_SHOWN]) + more
+    return first_few([name or "the model" for name in names], NAMES_SHOWN)

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
-from margrave.core.errors import InputError
 from margrave.core.files import check_version
+from margrave.core.settings import naming_damage
 from margrave.data.framing import Framing
 from margrave.threats.threat import ScaleSource, Threat
 
@@ -44,14 +44,16 @@ class About:
             "scale_source": self.scale_source,
             "training": self.training,
             "reading": self.reading,
-            "framing": self.framing and self.framing.record(),
+            "framing": self.framing and asdict(self.framing),
         }
 
     @classmethod
     def from_json(cls, text: str, source: object) -> "About":
-        try:
-            record = json.loads(text)
-            check_version(record["version"], VERSION, source)
+        place = f"The record in {source}"
+        with naming_damage(place):
+            version = (record := json.loads(text))["version"]
+        check_version(version, VERSION, source)
+        with naming_damage(place):
             classes, features, threat = (record[key] for key in ("classes", "features", "threat"))
             scale_source, training, reading, framing = map(record.get, LATER_KEYS)
             return cls(
@@ -62,9 +64,5 @@ class About:
                 scale_source=scale_source if scale_source in get_args(ScaleSource) else None,
                 training=None if training is None else dict(training),
                 reading=None if reading is None else dict(reading),
-                framing=Framing.from_record(dict(framing)) if framing else None,
+                framing=Framing(**framing) if framing else None,
             )
-        except InputError:
-            raise
-        except (ValueError, TypeError, KeyError) as error:
-            raise InputError(f"The metadata in {source} are damaged: {error!r}.") from error

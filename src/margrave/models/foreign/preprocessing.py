@@ -1,7 +1,6 @@
 """A Hugging Face checkpoint's preprocessing: read from its settings, checked against its code."""
 
 import json
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, warn
 from margrave.data.framing import Framing
 from margrave.layers.standardise import Standardise
 
@@ -34,7 +33,7 @@ def stored_settings(transformers: Any, checkpoint: str, config: Any) -> dict[str
         checkpoint, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
     )
     if path is None:
-        _warn(f"{checkpoint} has no preprocessor_config.json, so its inputs are not normalised.")
+        warn(f"{checkpoint} has no preprocessor_config.json, so its inputs are not normalised.")
         return {}
     return dict(json.loads(Path(path).read_text(encoding="utf-8")))
 
@@ -57,7 +56,7 @@ def checked_settings(
         )
     except (ImportError, OSError, ValueError) as error:
         reason = " ".join(str(error).split())[:200]
-        _warn(f"The image processor of {checkpoint} does not load, so ours is unchecked: {reason}")
+        warn(f"The image processor of {checkpoint} does not load, so ours is unchecked: {reason}")
         return settings, framing_of(settings, config, "")
     settings = {"do_normalize": False, "do_center_crop": False}
     settings |= {key: each for key, each in processor.to_dict().items() if each is not None}
@@ -97,7 +96,7 @@ def _timm_framing(timm: Settings, checkpoint: str) -> Framing | None:
     _, height, width = timm["input_size"]
     mode, share = timm.get("crop_mode") or "center", timm.get("crop_pct") or 0.875
     if mode != "squash" and (mode != "center" or height != width):
-        _warn(f"Images are not cropped as {checkpoint} wants them (crop_mode={mode}).")
+        warn(f"Images are not cropped as {checkpoint} wants them (crop_mode={mode}).")
         return None
     whole = int(height / share), int(width / share)
     return Framing(
@@ -168,7 +167,7 @@ def _is_like(
     gaps = [difference(random.integers(256, size=shape, dtype=np.uint8)) for shape in shapes]
     if all(each.shape[2:] == framing.size and each.max() < 1.5 for each in gaps):
         return True
-    _warn(
+    warn(
         f"Images are scaled and cropped to {height}×{width}, which is not what the image processor "
         f"of {checkpoint} does. To judge its own pixels, give them as arrays from 0 to 1."
     )
@@ -178,7 +177,3 @@ def _is_like(
 def _middle(ours: Tensor, theirs: Tensor) -> Tensor:
     a, b = (each[..., each.shape[2] // 2, each.shape[3] // 2] for each in (ours, theirs))
     return (a - b)[..., None, None]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, MargraveWarning, stacklevel=3)

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from margrave.core.capturing import is_traced
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, warn
 from margrave.core.extras import require
 from margrave.core.progress import note
 from margrave.data.limits import MAX_VALUES_PER_EXAMPLE
@@ -186,14 +185,12 @@ class File:
             if not agree(ours, torch.tensor(theirs), nudged):
                 raise InputError("margrave and onnxruntime compute different logits from it.")
             if not ours.isfinite().any():
-                message = (
+                warn(
                     f"{self.path} gives no finite score for inputs from 0 to 1, so the wiring of "
                     "its nodes is unchecked."
                 )
-                warnings.warn(message, MargraveWarning, stacklevel=2)
         for what, why in unchecked.items():
-            message = f"onnxruntime cannot run all of {self.path}, so {what} is unchecked: {why}"
-            warnings.warn(message, MargraveWarning, stacklevel=2)
+            warn(f"onnxruntime cannot run all of {self.path}, so {what} is unchecked: {why}")
 
     def _for_any_batch(self, network: Network, probe: Tensor) -> nn.Module:
         """Lift a fixed batch size if that gives the same scores, and the same differences."""
