@@ -220,7 +220,7 @@ def test_damaged_results_are_named(margrave):
     index = Path("run/results.json")
     damages = [
         (index, lambda record: record | {"judgements": [7]}, "results.json is damaged"),
-        (index, lambda record: record | {"judgements": [{"kind": "audit"}]}, "the effort of"),
+        (index, lambda record: record | {"judgements": [{"kind": "audit"}]}, "it lacks 'effort'"),
         (index, lambda record: record | {"version": 99}, "Upgrade"),
         (
             certificate,

@@ -9,14 +9,17 @@ from margrave.core.errors import InputError
 from margrave.core.numbers import ADVICE, parse_number
 
 
-def _share(text: str) -> float:
+def _number(text: str) -> float:
     try:
-        share = parse_number(text)
+        return parse_number(text)
     except InputError:
         raise BadParameter(f"{ADVICE}, not {text!r}.") from None
-    if not 0 <= share <= 1:
-        raise BadParameter(f"give a fraction from 0 to 1, such as 0.6, not {text}.")
-    return share
+
+
+def _a_fraction(require: float | None) -> float | None:
+    if require is not None and not 0 <= require <= 1:
+        raise InputError(f"--require takes a fraction from 0 to 1, such as 0.6, not {require}.")
+    return require
 
 
 Recipe = Annotated[
@@ -49,7 +52,8 @@ Require = Annotated[
     Option(
         "--require",
         metavar="FRACTION",
-        parser=_share,
+        parser=_number,
+        callback=_a_fraction,
         help="Exit with code 3 below this accuracy: 0.6, or 37/60.",
     ),
 ]
