@@ -25,7 +25,7 @@ from margrave.runs.facts import run_facts
 from margrave.runs.folder import RunFolder, default_folder
 from margrave.runs.judge import Judge
 from margrave.runs.judgement import ModelSource
-from margrave.runs.rechecking import CHANGES, Present
+from margrave.runs.rechecking import CHANGES, Rechecker
 from margrave.runs.results import Results
 from margrave.runs.subject import Subject, open_subject
 from margrave.threats.threat import Norm, ScaleSource, Threat
@@ -112,27 +112,27 @@ def judge_for(
     threat, scale_source = threat_for(subject, request, data)
     model = subject.model_for(data.input_shape)
     if subject.folder and (out is None or out.resolve() == subject.folder.path.resolve()):
-        present = Present(subject.folder, None, subject)
+        rechecker = Rechecker(subject.folder, None, subject)
     else:
         name = Path(subject.name.replace(":", "-")).resolve().name.removesuffix(".onnx")
-        present = Present(RunFolder(out or default_folder(name, reuse=resume)), source, subject)
-    with present.folder.locked(), unchanging_models():
-        check_writable(present.folder.path / "report.html", "report")
-        present.knowing_model(model, data.input_shape)
-        if present.source:
+        rechecker = Rechecker(RunFolder(out or default_folder(name, reuse=resume)), source, subject)
+    with rechecker.folder.locked(), unchanging_models():
+        check_writable(rechecker.folder.path / "report.html", "report")
+        rechecker.identify_model(model, data.input_shape)
+        if rechecker.source:
             facts = run_facts(data, threat) | {"scale_source": scale_source}
-            on_main(lambda: _claim(present, subject, facts, overwrite))
-        own = present.source is None and not request.data
-        yield Judge(model, data, threat, scale_source, present, own=own)
+            on_main(lambda: _claim(rechecker, subject, facts, overwrite))
+        own = rechecker.source is None and not request.data
+        yield Judge(model, data, threat, scale_source, rechecker, own=own)
 
 
-def _claim(present: Present, subject: Subject, facts: dict[str, Any], overwrite: bool) -> None:
+def _claim(rechecker: Rechecker, subject: Subject, facts: dict[str, Any], overwrite: bool) -> None:
     """Make the folder hold judgements of this model and no other."""
-    folder, fingerprint = present.folder, subject.fingerprint()
+    folder, fingerprint = rechecker.folder, subject.fingerprint()
     if folder.weights.exists() or any(path.exists() for path in folder.checkpoints.paths):
         raise InputError(f"{folder.path} holds another model's training. Choose another --out.")
     try:
-        change = _change(present, fingerprint) if folder.exists() else "weights"
+        change = _change(rechecker, fingerprint) if folder.exists() else "weights"
     except InputError:  # Damaged results.
         if not overwrite:
             raise
@@ -148,12 +148,12 @@ def _claim(present: Present, subject: Subject, facts: dict[str, Any], overwrite:
     folder.start(None, facts | judged, placement(subject.model)[0])
 
 
-def _change(present: Present, fingerprint: str) -> str | None:
+def _change(rechecker: Rechecker, fingerprint: str) -> str | None:
     """Say how the model differs from the folder's. Version 1 knew only its weights."""
-    known = [each for each in Results.read(present.folder).judgements if each.weights]
+    known = [each for each in Results.read(rechecker.folder).judgements if each.weights]
     if not known:
-        return None if present.folder.facts().get("fingerprint") == fingerprint else "weights"
+        return None if rechecker.folder.facts().get("fingerprint") == fingerprint else "weights"
     try:
-        return present.model_change(known[-1].case, known[-1].weights or "")
+        return rechecker.model_change(known[-1].case, known[-1].weights or "")
     except InputError:  # It cannot even take the inputs that the folder's model took.
         return "graph"

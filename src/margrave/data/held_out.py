@@ -26,7 +26,7 @@ class Choice:
         return Choice(self.test, (*self.warnings, *lines))
 
 
-def for_stranger(files: Files, *, drawn: bool) -> Choice:
+def for_foreign_model(files: Files, *, drawn: bool) -> Choice:
     """Choose for a model whose training is unknown: all examples, unless they are ``drawn``."""
     if files.test_name:
         test, train = files.keyed(files.test_name), files.splits.get("train")
@@ -77,7 +77,7 @@ def for_trained(files: Files, seen: Seen, *, drawn: bool, same_source: bool) -> 
     return choice if seen.complete else choice.warning(INCOMPLETE)
 
 
-def for_recipient(files: Files, record: Mapping[str, Any], *, drawn: bool) -> Choice:
+def for_export(files: Files, record: Mapping[str, Any], *, drawn: bool) -> Choice:
     """Choose for an export, whose record finds its test examples only in unchanged data."""
     everything = files.keyed(files.test_name or "train")
     test = None
@@ -87,7 +87,7 @@ def for_recipient(files: Files, record: Mapping[str, Any], *, drawn: bool) -> Ch
     if test is None and (marked := marked_keys(record, everything.keys)) is not None:
         test = marked.sort().values  # Keys are hashes, so their order is as good as a random one.
     if test is None:
-        return for_stranger(files, drawn=drawn).warning(
+        return for_foreign_model(files, drawn=drawn).warning(
             "These are not exactly the data that this model was trained with, so its own test "
             "examples are unknown. If some of these examples trained it, the figures are too high."
         )

@@ -52,9 +52,9 @@ def numbers_of(labels: Sequence[str], classes: Sequence[str], source: object) ->
     exact = {name: index for index, name in enumerate(classes)}
     loose = {key_of(name): index for name, index in exact.items()}
     numbers = {name: exact.get(name, loose.get(key_of(name))) for name in set(labels)}
-    if strangers := sorted(name for name, number in numbers.items() if number is None):
+    if unknown := sorted(name for name, number in numbers.items() if number is None):
         known = ", ".join(classes[:10]) + (", …" if len(classes) > 10 else "")
-        raise InputError(f"{source} has the class {strangers[0]!r}, which is not among: {known}.")
+        raise InputError(f"{source} has the class {unknown[0]!r}, which is not among: {known}.")
     return torch.tensor([numbers[name] for name in labels], dtype=torch.long)
 
 

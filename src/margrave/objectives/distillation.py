@@ -48,15 +48,15 @@ class IAD:
             raise InputError(f"The teacher has {theirs} classes, but the student has {ours}.")
 
     def __call__(self, step: Step) -> Tensor:
-        loss = divergence(self._advice(step.inputs), step.adversarial_logits)
+        loss = divergence(self._teacher_logits(step.inputs), step.adversarial_logits)
         if step.progress.fraction < self.warmup or self.beta == 0:
             step.log("teacher_trust", 1.0)
             return loss.mean()
-        belief = pick(self._advice(step.adversarial_inputs).log_softmax(1), step.labels)
+        belief = pick(self._teacher_logits(step.adversarial_inputs).log_softmax(1), step.labels)
         trust = (self.beta * belief).exp()
         step.log("teacher_trust", trust.mean())
         return (loss + (1 - trust) * divergence(step.logits, step.adversarial_logits)).mean()
 
-    def _advice(self, inputs: Tensor) -> Tensor:
+    def _teacher_logits(self, inputs: Tensor) -> Tensor:
         with evaluation_mode(self.teacher), torch.no_grad():
             return unsquashed_logits(self.teacher, inputs)

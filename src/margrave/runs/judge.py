@@ -29,7 +29,7 @@ from margrave.runs.judgement import (
     summary,
     threat_identity,
 )
-from margrave.runs.rechecking import Present
+from margrave.runs.rechecking import Rechecker
 from margrave.runs.report import report_on_folder
 from margrave.runs.results import Results, case_folder
 from margrave.threats.threat import ScaleSource, Threat, unit_name
@@ -51,18 +51,20 @@ class Judge:
         data: Data,
         threat: Threat,
         scale_source: ScaleSource | None,
-        present: Present,
+        rechecker: Rechecker,
         *,
         own: bool,
     ) -> None:
         self.model, self.data, self.threat = model, data, threat
-        self.present, self.folder = present, present.folder
-        self.weights = present.knowing_model(model, data.input_shape)
-        reading = present.knowing_data(data, own=own)
+        self.rechecker, self.folder = rechecker, rechecker.folder
+        self.weights = rechecker.identify_model(model, data.input_shape)
+        reading = rechecker.identify_data(data, own=own)
         # Read now, so that damaged results are refused before the work and not after it.
         earlier = self._results().cases()
         own = own or any(each.own_data and each.test_identity == reading.tests for each in earlier)
-        own = own or bool(not present.source and present.subject and present.subject.is_own(data))
+        own = own or bool(
+            not rechecker.source and rechecker.subject and rechecker.subject.is_own(data)
+        )
         subject = digest([self.weights, reading.tests, threat_identity(threat)])
         self.case = Case(
             case=f"{self._prefix}{subject[:16]}",
@@ -76,8 +78,8 @@ class Judge:
             own_data=own,
             test_identity=reading.tests,
             scale_identity=reading.scale if scale_source == "judged" and threat.scale else None,
-            model_source=present.source,
-            model_files=present.model_files,
+            model_source=rechecker.source,
+            model_files=rechecker.model_files,
             status="current",
             reason=None,
         )
@@ -176,7 +178,7 @@ class Judge:
                     "positions": _positions(self.data.test, judgement.settings.examples),
                 }
                 write_json(before.path(judgement), record | judgement.identities() | added)
-            results = self.present.rechecked(before.adding([each for each, _ in judged]))
+            results = self.rechecker.rechecked(before.adding([each for each, _ in judged]))
             results.write()
             for line in results.left_out():
                 if line not in before.left_out():

@@ -78,13 +78,13 @@ def avoiding(data: Data, earlier: Seen) -> Data:
     """Draw other test examples in place of those that trained an earlier model."""
     if data.files is None or data.files.test_name or not len(earlier.trained):
         return data
-    tainted = int(Keyed.of(data.test).among(earlier.trained).sum())
-    if not tainted:
+    leaked = int(Keyed.of(data.test).among(earlier.trained).sum())
+    if not leaked:
         return data
     redrawn = divided(data.files, avoid=earlier.trained)
     if not Keyed.of(redrawn.test).among(earlier.trained).any():
         note(
-            f"{tainted:,} of the {len(data.test):,} test examples trained a model that this one "
+            f"{leaked:,} of the {len(data.test):,} test examples trained a model that this one "
             f"learns from. The test examples are now {len(redrawn.test):,} that did not."
         )
     return redrawn

@@ -57,9 +57,9 @@ class Training:
         self._check_applied(files, given)
         drawn = "test" in given or "seed" in given
         if self.shipped:
-            return held_out.for_recipient(files, self.shipped, drawn=drawn)
+            return held_out.for_export(files, self.shipped, drawn=drawn)
         if not self.by_margrave:
-            return held_out.for_stranger(files, drawn=drawn)
+            return held_out.for_foreign_model(files, drawn=drawn)
         same_source = str(files.source) == self.source
         seen = self.seen
         own_split = all(

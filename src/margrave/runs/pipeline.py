@@ -8,7 +8,7 @@ from margrave.data.split import Data
 from margrave.recipes.schema import Recipe
 from margrave.runs.folder import RunFolder
 from margrave.runs.judge import Judge
-from margrave.runs.rechecking import Present
+from margrave.runs.rechecking import Rechecker
 from margrave.runs.subject import open_subject
 from margrave.runs.training import train_recipe
 
@@ -30,8 +30,10 @@ def train_and_judge(
         # The stored run knows best: fine-tuning may have drawn other splits than ``data`` has.
         subject = open_subject(str(out), device=device)
         model, threat = subject.model, subject.threat(None, None)
-        present = Present(folder, None, subject)
-        judge = Judge(model, subject.tested(data), threat, subject.scale_source, present, own=True)
+        rechecker = Rechecker(folder, None, subject)
+        judge = Judge(
+            model, subject.tested(data), threat, subject.scale_source, rechecker, own=True
+        )
         made = judge.audit(recipe.audit, recipe.certify, seed=recipe.train.seed, resume=resume)
         return judge.result(made, report=report) | {
             "parameters": sum(parameter.numel() for parameter in model.parameters()),

@@ -52,8 +52,8 @@ class Reading:
 
 
 @dataclass
-class Present:
-    """The model and the data of a folder as they are now. Each is read at most once.
+class Rechecker:
+    """Compares results with a folder's model and data as they are now. Each is read at most once.
 
     ``source`` is None for the folder's own run. Without a ``subject``, it is opened if needed.
     """
@@ -64,12 +64,12 @@ class Present:
     _models: dict[tuple[int, ...], str] = field(default_factory=dict)
     _readings: dict[str, Reading | MargraveError] = field(default_factory=dict)
 
-    def knowing_model(self, model: nn.Module, shape: tuple[int, ...]) -> str:
+    def identify_model(self, model: nn.Module, shape: tuple[int, ...]) -> str:
         """Return the identity of the model that a command has open."""
         self._models[shape] = model_identity(model, shape)
         return self._models[shape]
 
-    def knowing_data(self, data: Data, *, own: bool) -> Reading:
+    def identify_data(self, data: Data, *, own: bool) -> Reading:
         """Return the identities of the data that a command has open, and do not read it again."""
         reading = self._readings[_key(data.source, data.options or {})] = Reading.of(data)
         if own:
@@ -89,7 +89,7 @@ class Present:
     def model_change(self, case: Case, identity: str) -> str | None:
         """Return "weights" or "graph" if that part differs from the one that ``case`` judged."""
         if (shape := case.input_shape) not in self._models:
-            self.knowing_model(self._subject().model_for(shape), shape)
+            self.identify_model(self._subject().model_for(shape), shape)
         return model_difference(identity, self._models[shape])
 
     @cached_property

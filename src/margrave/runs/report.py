@@ -15,7 +15,7 @@ from margrave.reporting.page import write_report
 from margrave.runs.analyses import read_analyses
 from margrave.runs.folder import RunFolder
 from margrave.runs.judgement import Case, summary
-from margrave.runs.rechecking import Present
+from margrave.runs.rechecking import Rechecker
 from margrave.runs.results import Results
 from margrave.runs.training import Run
 
@@ -74,15 +74,15 @@ def _rechecked(folder: RunFolder) -> Results:
     """Recheck a folder's results, and keep its own index and page true."""
     folder.facts()
     stored = Results.read(folder)
-    present = Present(
+    rechecker = Rechecker(
         folder, stored.judgements[-1].case.model_source if stored.judgements else None
     )
-    results = present.rechecked(stored)
+    results = rechecker.rechecked(stored)
     if results != stored:
         try:
             with folder.locked():
                 # Another command may have added to them before the lock was ours.
-                results = present.rechecked(Results.read(folder))
+                results = rechecker.rechecked(Results.read(folder))
                 results.write()
                 if (page := folder.path / "report.html").exists():
                     report_on_folder(results, page)

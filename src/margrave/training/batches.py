@@ -46,7 +46,10 @@ class Batches:
     def __init__(
         self, real: Source, generated: Source | None, settings: Settings, like: Tensor, classes: int
     ) -> None:
-        self.real, self.generated = _near(real, like), generated and _near(generated, like)
+        self.real, self.generated = (
+            _kept_on_device(real, like),
+            generated and _kept_on_device(generated, like),
+        )
         self.settings, self.like, self.classes = settings, like, classes
         self.extra = round(settings.batch_size * generated.share) if generated else 0
         self.size = min(max(1, settings.batch_size - self.extra), len(real.split))
@@ -96,7 +99,7 @@ class Batches:
         return changed, labels
 
 
-def _near(source: Source, like: Tensor) -> Source:
+def _kept_on_device(source: Source, like: Tensor) -> Source:
     """Keep a small set on the device, where batches cost no transfer."""
     source.augmentation.check(source.split.input_shape)
     if source.split.stored.nbytes > MOST_BYTES_ON_THE_DEVICE:

@@ -22,7 +22,7 @@ from margrave.data.limits import check_expansion
 from margrave.data.storage import reading
 
 # Where training scripts keep the state dict.
-NESTS = ("state_dict", "model_state_dict", "model", "net", "weights")
+STATE_KEYS = ("state_dict", "model_state_dict", "model", "net", "weights")
 # DataParallel and torch.compile put these into the keys of whatever part they wrap.
 WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 
@@ -116,9 +116,13 @@ def _read_state(path: Path) -> dict[str, Tensor]:
                 "run code. Save model.state_dict(), best with safetensors."
             ) from None
     if isinstance(state, Mapping):
-        state = next((state[key] for key in NESTS if isinstance(state.get(key), Mapping)), state)
+        state = next(
+            (state[key] for key in STATE_KEYS if isinstance(state.get(key), Mapping)), state
+        )
     if not isinstance(state, Mapping) or not all(
         isinstance(key, str) and isinstance(value, Tensor) for key, value in state.items()
     ):
-        raise InputError(f"{path} holds no state dict, at its top or under {', '.join(NESTS)}.")
+        raise InputError(
+            f"{path} holds no state dict, at its top or under {', '.join(STATE_KEYS)}."
+        )
     return dict(state)
