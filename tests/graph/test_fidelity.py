@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 import margrave as mg
 from margrave import UnboundedError
+from margrave.core.errors import InputError
 from margrave.graph.capture import capture
 
 
@@ -294,3 +295,24 @@ def test_a_fault_in_recording_is_not_taken_for_the_models(monkeypatch, size):
     monkeypatch.setattr("margrave.graph.terms.Recorder._check", broken)
     with pytest.raises(IndexError, match="our own"):
         capture(nn.ReLU(), (3,))
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 3), (2, 2, 3)])
+def test_a_caught_view_of_each_plane_is_refused(shape):
+    def forward(x):
+        try:
+            return x.view(len(x), shape[0], -1)
+        except RuntimeError:
+            return -x.flatten(2)
+
+    assert_refused(forward, "catches an error", shape)
+
+
+def test_indexing_by_the_range_of_the_batch_is_not_said_to_change_answers():
+    assert_refused(lambda x: x[torch.arange(len(x)), 0], r"cannot tell whether.*x\[:, i\]")
+
+
+@pytest.mark.parametrize("layer", [nn.LazyLinear(2), nn.LazyBatchNorm1d(affine=False)])
+def test_a_lazy_layer_without_values_is_bad_input(layer):
+    with pytest.raises(InputError, match=r"0\.\w+ has no values yet"):
+        mg.lipschitz_bound(nn.Sequential(layer), (3,))

@@ -31,6 +31,10 @@ def count_deeply(self, x):
     return self.options.counts["calls"] > 1000
 
 
+def calling(step):
+    return lambda self, x: step() > 1000
+
+
 def keep_first(self, x):
     self.last = x[:1] if self.last is None else self.last
     x += 0 * self.last
@@ -60,6 +64,7 @@ def closure():
         (lambda self, x: self.log.append(x) or len(self.log) > 1000, "log  changes from call"),
         (count_deeply, r"options.counts\['calls'\]"),
         (lambda self, x: next(self.steps) > 1000, "steps  changes from call"),
+        (calling(iter(range(2000)).__next__), "changes from call"),
         (closure(), "calls  changes from call"),
         (lambda self, x: x.clamp_(max=FAR + 1000 - self.total.add_(1)) is None, "total"),
         (lambda self, x: self.total.add_(x.sum()) is None, "earlier input"),

@@ -9,10 +9,12 @@ from torch import nn
 from margrave.core.errors import InputError
 from margrave.estimates.nodes import Linear, Node, gain, in_order
 from margrave.estimates.recording import PROBE_BATCH, Call, record
-from margrave.estimates.rules import RULES, NoRule
+from margrave.estimates.rules import RULES
+from margrave.graph.refusals import listing
+from margrave.graph.signals import Refusal
+from margrave.graph.table import OPERATORS
 
 _SIDE_OF_SORTED_PAIR = {"maximum": 0, "max": 0, "minimum": 1, "min": 1}
-_PROBLEMS_SHOWN = 12
 
 
 def network_of(model: nn.Module, input_shape: tuple[int, ...], scale: Any = None) -> list[Node]:
@@ -34,11 +36,17 @@ def network_of(model: nn.Module, input_shape: tuple[int, ...], scale: Any = None
         inputs = tuple(nodes[operand] for operand in call.operands)
         try:
             nodes[call] = _node(call, inputs, sorted_pairs)
-        except NoRule as reason:
-            problems.append((call.place, f"{call.name} {reason}"))
+        except Refusal as reason:
+            problems.append(
+                (call.place, f"{call.name} {str(reason).removeprefix(call.name).lstrip()}")
+            )
             nodes[call] = gain((), call.shape[1:])
     if problems:
-        raise _refusal(list(dict.fromkeys(problems)))
+        raise InputError(
+            "Cannot estimate this model's Lipschitz constant, which the objective needs.\n"
+            f"{listing(problems)}\n"
+            "Replace these operations, or train with an adversary and no margin or CRM term."
+        )
     return in_order(nodes[output])
 
 
@@ -51,12 +59,15 @@ def _input(shape: tuple[int, ...], scale: Any) -> Node:
 
 
 def _node(call: Call, inputs: tuple[Node, ...], sorted_pairs: dict[frozenset[Node], Node]) -> Node:
-    if call.name not in RULES:
-        raise NoRule("has no known limit on its slope")
+    facts = OPERATORS.get(call.name)
+    if facts is None or facts.family not in RULES:
+        raise Refusal(
+            "has a bound, but no estimate" if facts else "has no known limit on its slope"
+        )
     if call.shape[:1] != (PROBE_BATCH,):
-        raise NoRule("does not keep the examples apart along the first axis")
+        raise Refusal("does not keep the examples apart along the first axis")
     if call.name not in _SIDE_OF_SORTED_PAIR or len(inputs) == 1:
-        return RULES[call.name](call, inputs)
+        return RULES[facts.family](call, inputs)
     # The maximum and the minimum of the same two values are one 1-Lipschitz map, not two.
     key, shape = frozenset(inputs), call.shape[1:]
     if key not in sorted_pairs:
@@ -66,15 +77,3 @@ def _node(call: Call, inputs: tuple[Node, ...], sorted_pairs: dict[frozenset[Nod
         sorted_pairs[key] = gain((both,), both.shape)
     side = _SIDE_OF_SORTED_PAIR[call.name]
     return Linear((sorted_pairs[key],), shape, lambda _, changes: changes[:, side])
-
-
-def _refusal(problems: list[tuple[str, str]]) -> InputError:
-    width = max(len(place) for place, _ in problems[:_PROBLEMS_SHOWN])
-    lines = [f"  {place:<{width}}  {reason}" for place, reason in problems[:_PROBLEMS_SHOWN]]
-    if len(problems) > _PROBLEMS_SHOWN:
-        lines.append(f"  and {len(problems) - _PROBLEMS_SHOWN} more")
-    return InputError(
-        "Cannot estimate this model's Lipschitz constant, which the objective needs.\n"
-        + "\n".join(lines)
-        + "\nReplace these operations, or train with an adversary and no margin or CRM term."
-    )

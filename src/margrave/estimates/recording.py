@@ -17,27 +17,18 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from margrave.core.errors import InputError
 from margrave.core.evaluation import explaining_failure, judging, to_model
 from margrave.core.outputs import unsquashed_logits
+from margrave.graph.nodes import call_name
+from margrave.graph.table import names_in
 
 # Few layers are this wide, so an operation that moves the batch axis shows in the shapes.
 PROBE_BATCH = 7
 
 _READS_VALUES = {"bool", "item", "tolist", "numpy", "float", "int", "array", "equal", "allclose"}
-_READS_ONLY_SHAPE = {"new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
-_READS_ONLY_SHAPE |= {"empty_like", "full_like", "ones_like", "zeros_like"}
+_READS_ONLY_SHAPE = names_in("shape") | {"new", "new_tensor", "size", "dim", "shape"}
 _SECOND_IS_A_TEMPLATE = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
-_PRODUCTS = {"mul", "rmul", "imul", "multiply", "div", "truediv", "itruediv", "divide"}
-_GATE_PARTS = _PRODUCTS | {"add", "radd", "iadd", "neg", "pow", "exp", "log", "log1p", "softplus"}
-_GATE_PARTS |= {
-    "sigmoid",
-    "tanh",
-    "erf",
-    "hardsigmoid",
-    "relu",
-    "relu6",
-    "hardtanh",
-    "clamp",
-    "clip",
-}
+_PRODUCTS = names_in("multiply", "divide")
+_GATE_PARTS = _PRODUCTS | names_in("add", "negation", "clamp", "elementwise")
+_GATE_PARTS |= {"pow", "exp", "log", "log1p", "erf"}
 _LONGEST_GATE = 10
 _GRID = torch.linspace(-40, 40, 8001, dtype=torch.float64)
 
@@ -185,8 +176,8 @@ class _Recorder(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "").split(".")[0].strip("_")
-        if self._black_box is not None or name in _READS_ONLY_SHAPE | {"size", "dim"}:
+        name = call_name(func)
+        if self._black_box is not None or name in _READS_ONLY_SHAPE:
             return func(*args, **kwargs)
         kept_args, kept_kwargs = tree_map_only(Tensor, self.stand_in, (args, kwargs))
         if name in _SECOND_IS_A_TEMPLATE and len(args) > 1:

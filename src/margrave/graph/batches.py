@@ -26,8 +26,9 @@ from margrave.graph.nodes import (
     tensors_in,
 )
 from margrave.graph.refusals import reason
-from margrave.graph.rules.table import RULES
+from margrave.graph.rules.calls import rule_for
 from margrave.graph.signals import Refusal
+from margrave.graph.table import names_in
 from margrave.graph.tracing import result_of
 
 # No machine holds a larger batch.
@@ -35,9 +36,7 @@ LARGEST_BATCH = 2**31
 SIZE_ARGUMENTS = ("size", "shape", "sizes", "repeats")
 BOUND_ARGUMENTS = ("start", "end", "length", "split_size", "split_sizes")
 AXIS_ARGUMENTS = ("dim", "dims", "dim1", "dim2", "dimension")
-RESHAPES = """
-    _unsafe_view flatten ravel reshape reshape_as squeeze unflatten unsqueeze view view_as
-"""
+RESHAPES = names_in("reshape")
 # These may move the batch axis, or lay whole batches side by side and part them again.
 ANY_AXIS = """
     cat chunk concat concatenate hstack moveaxis movedim permute repeat split split_with_sizes
@@ -50,16 +49,20 @@ LAST_AXES = {"tril": 2, "triu": 2, "im2col": 3, "pixel_shuffle": 3, "pixel_unshu
 FIRST_AXIS_ONLY = ("fliplr", "channel_shuffle", "convolution", "fourier", "batch_norm", "prelu")
 
 AS_A_NUMBER = (
-    "uses the batch size as a number, so the answer for one example differs with its batch; "
-    "use it only in shapes"
+    "uses the batch size as a number, so the answer for one example may differ with its "
+    "batch; use it only in shapes"
 )
 FIXED_SIZE = (
     "needs the batch size as a plain number, as a loop over the examples does, so what it does "
     "may differ at other sizes; use tensor operations on the whole batch"
 )
+COUNTS = (
+    "counts along the batch by arange, and margrave cannot tell whether each example keeps its "
+    "place; write x[:, i] for x[torch.arange(len(x)), i]"
+)
 BY_POSITION = (
-    "treats examples by their positions in the batch, so the answer for one example differs with "
-    "its batch; treat each example alone"
+    "treats examples by their positions in the batch, so the answer for one example may differ "
+    "with its batch; treat each example alone"
 )
 
 
@@ -97,10 +100,10 @@ class _Layouts:
         numbers = {
             key for key, value in given.items() if any(map(self._is_number, tree_leaves(value)))
         }
-        shapes = name in RESHAPES.split() or name in SPREADS or name.removeprefix("new_") in FILLS
+        shapes = name in RESHAPES or name in SPREADS or name.removeprefix("new_") in FILLS
         cuts = name in ("slice", "slice_scatter", "narrow", "split", "split_with_sizes")
         if numbers - {*(SIZE_ARGUMENTS if shapes else BOUND_ARGUMENTS if cuts else ())}:
-            raise Refusal(AS_A_NUMBER)
+            raise Refusal(COUNTS if name == "arange" else AS_A_NUMBER)
         # Beside their result, BatchNorm and its like return tensors that nothing reads.
         results = results if "split" in name or name == "chunk" else results[:1]
         if not data:
@@ -136,7 +139,7 @@ class _Layouts:
         # What is written into a tensor need not have its axes.
         operand = result if "scatter" in name or name == "index_put" else data[0].meta["val"]
         (axis, multiple), (new_axis, new_multiple) = self._axis(operand), self._axis(result)
-        if name in RESHAPES.split():
+        if name in RESHAPES:
             return (
                 inner * _entries(operand.shape[axis + 1 :]) / _entries(result.shape[new_axis + 1 :])
             )
@@ -157,7 +160,7 @@ class _Layouts:
             ends = [given.get(key) for key in BOUND_ARGUMENTS]
             if given.get("step", 1) == 1 and all(self._is_whole(end, inner) for end in ends):
                 return inner
-        known = name in RULES.names() or has_tag(node.target, torch.Tag.pointwise)
+        known = rule_for(name) or has_tag(node.target, torch.Tag.pointwise)
         flattens = name in ("roll", "repeat_interleave") and not axes
         if (
             along

@@ -106,9 +106,13 @@ class Witness:
         _refuse([doubt for _, _, run in self.runs for doubt in run.doubts])
         _refuse(batch_obstacles(pure))
         # view() fails on some memory layouts, and a model that catches that takes another path.
-        axis = min(1, self.examples.ndim - 2)
-        turned = self.examples.movedim(axis, -1).contiguous().movedim(-1, axis)
-        _refuse(watch(self.model, turned, self.terms, torch.no_grad()).doubts)
+        # With all axes reversed, none can be merged. Channels last also survives convolutions.
+        backwards = list(reversed(range(self.examples.ndim)))
+        layouts = [self.examples.permute(backwards).contiguous().permute(backwards)]
+        if self.examples.ndim > 2:
+            layouts.append(self.examples.movedim(1, -1).contiguous().movedim(-1, 1))
+        for inputs in layouts:
+            _refuse(watch(self.model, inputs, self.terms, torch.no_grad()).doubts)
         while size := self._untried_size():
             run, trace = self._run(size, ""), self._trace(size)
             _refuse(run.doubts)

@@ -116,8 +116,8 @@ def _parts(value: object) -> Iterator[bytes | memoryview]:
     elif is_dataclass(value) or isinstance(value, Operator):
         yield type(value).__name__.encode()
         for field in fields(value) if is_dataclass(value) else ():
-            # The sizes kept for error bounds follow from the rest, up to the order of a sum.
-            if field.name != "bias_size":
+            # Fields that follow from the others are marked, and left out.
+            if field.compare:
                 yield from _parts(getattr(value, field.name))
     else:
         yield f"{value!r};".encode()

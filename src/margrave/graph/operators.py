@@ -1,7 +1,8 @@
 """The operators of a frozen graph. Each maps batches of flat vectors to a batch of flat vectors."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from margrave.graph.maps import LinearMap
+from margrave.graph.rounding import up
 
 
 class Operator(ABC):
@@ -36,7 +38,7 @@ class Affine(Operator):
 
     map: LinearMap
     bias: Tensor | None = None
-    bias_size: float = 0.0
+    bias_size: float = field(default=0.0, compare=False)
     drift: int = 0
 
     def __call__(self, *inputs: Tensor) -> Tensor:
@@ -77,6 +79,10 @@ class Kink(Nonlinear):
         return min(float(self.slope.min()), 1.0), max(float(self.slope.max()), 1.0)
 
     @property
+    def turns(self) -> tuple[float, ...]:
+        return (0.0,) if self.slopes[0] < 0 else ()
+
+    @property
     def kind(self) -> str:
         return "leaky_relu" if self.slope.any() else "relu"
 
@@ -95,6 +101,8 @@ class Curve(Nonlinear):
 
     All its secants have ``slopes`` in that interval, and between the ``knots`` its second
     derivative is at most ``curvature`` in size. PyTorch's version is within ``jump`` of it.
+    ``turns`` are all the points where it changes between falling and rising, or empty if they are
+    not listed, as for a sine. They are rounded, so they serve estimates and no proof.
     """
 
     name: str
@@ -103,6 +111,7 @@ class Curve(Nonlinear):
     knots: tuple[float, ...] = ()
     options: tuple[tuple[str, float | str], ...] = ()
     jump: float = 0.0
+    turns: tuple[float, ...] = field(default=(), compare=False)
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         name = self.name
@@ -167,3 +176,7 @@ class Softmax(Nonlinear):
     def __call__(self, *inputs: Tensor) -> Tensor:
         rows = inputs[0].unflatten(1, (-1, self.width))
         return (rows.log_softmax(2) if self.log else rows.softmax(2)).flatten(1)
+
+    @property
+    def lipschitz(self) -> float:
+        return up(math.sqrt(self.width)) if self.log else 0.5

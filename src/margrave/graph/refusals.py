@@ -60,16 +60,20 @@ def reason(name: str) -> str:
     return f"margrave has no rule for {name}; use the operators that docs/operators.md lists"
 
 
-def refusal(obstacles: Sequence[tuple[str, str]]) -> UnboundedError:
-    """Return one error that lists every ``(module, reason)``."""
+def listing(obstacles: Sequence[tuple[str, str]]) -> str:
+    """Lay out every ``(module, reason)`` as a table."""
     places = list(dict.fromkeys(obstacles))
     width = max(len(place) for place, _ in places[:SHOWN])
     lines = [f"  {place:<{width}}  {why}" for place, why in places[:SHOWN]]
     for why in dict.fromkeys(why for _, why in places[SHOWN:]):
         lines.append(f"  {', '.join(p for p, other in places[SHOWN:] if other == why)}: {why}")
-    count = "1 operation is" if len(places) == 1 else f"{len(places)} operations are"
+    return "\n".join(lines)
+
+
+def refusal(obstacles: Sequence[tuple[str, str]]) -> UnboundedError:
+    count = len(set(obstacles))
+    subject = "1 operation is" if count == 1 else f"{count} operations are"
     return UnboundedError(
-        f"Cannot bound this model: {count} in the way.\n"
-        + "\n".join(lines)
-        + "\nAttacks need no bound: `margrave audit` (mg.audit) still gives an attacked accuracy."
+        f"Cannot bound this model: {subject} in the way.\n{listing(obstacles)}\n"
+        "Attacks need no bound: `margrave audit` (mg.audit) still gives an attacked accuracy."
     )

@@ -9,11 +9,11 @@ import functools
 import io
 import random
 import sys
+import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -137,10 +137,15 @@ def _members(holder: Any) -> Iterator[tuple[str, Any, Setter]]:
         if not issubclass(kind, set) and len(holder) <= LONGEST:
             keys = list(holder) if issubclass(kind, dict) else range(len(holder))
             yield from items(holder, "[{!r}]", keys)
-    elif kind in (MethodType, BuiltinMethodType, functools.partial):
+    elif kind in (
+        types.MethodType,
+        types.BuiltinMethodType,
+        types.MethodWrapperType,
+        functools.partial,
+    ):
         for name in ("__self__", "__func__", "func", "args", "keywords"):
             yield f".{name}", getattr(holder, name, None), None
-    elif kind is FunctionType:
+    elif kind is types.FunctionType:
         yield ".__wrapped__", getattr(holder, "__wrapped__", None), None
         if _is_users(holder):
             yield from items(vars(holder), ".{}", list(vars(holder)))
@@ -160,19 +165,19 @@ def _members(holder: Any) -> Iterator[tuple[str, Any, Setter]]:
             for name, value in list(vars(owner).items()):
                 if isinstance(value, property | staticmethod | classmethod):
                     yield f".{name}", getattr(value, "fget", None) or value.__func__, None  # type: ignore[union-attr]
-                elif isinstance(value, FunctionType):
+                elif isinstance(value, types.FunctionType):
                     yield f".{name}", value, None
                 elif not name.startswith("__"):
                     yield f".{name}", value, functools.partial(setattr, owner, name)
-    elif issubclass(kind, nn.Module | SimpleNamespace) or (
-        _is_users(kind) and kind is not ModuleType
+    elif issubclass(kind, nn.Module | types.SimpleNamespace) or (
+        _is_users(kind) and kind is not types.ModuleType
     ):
         attributes = getattr(holder, "__dict__", {})
         yield from items(attributes, ".{}", [key for key in attributes if key != "_modules"])
         yield ".__class__", kind, None
 
 
-def _globals_of(function: FunctionType) -> list[str]:
+def _globals_of(function: types.FunctionType) -> list[str]:
     codes, names = [function.__code__], set[str]()
     for code in codes:
         names.update(code.co_names)

@@ -15,9 +15,9 @@ from margrave.graph.nodes import descendants, has_tag, name_of, named_arguments,
 from margrave.graph.operators import Input, Softmax
 from margrave.graph.rules.activations import along
 from margrave.graph.rules.arithmetic import affine
+from margrave.graph.rules.calls import Call, rule_for
 from margrave.graph.rules.idioms import Idiom, recognise
 from margrave.graph.rules.pooling import norm_pool
-from margrave.graph.rules.table import RULES, Call
 from margrave.graph.signals import EXAMPLES, Builder, Mixing, Refusal, Signal
 from margrave.graph.tracing import result_of, stored_values
 
@@ -46,7 +46,6 @@ class _Translation:
     def __init__(self, program: ExportedProgram, shape: tuple[int, ...], dtype: torch.dtype):
         self.program, self.shape = program, shape
         self.builder = Builder(shape, dtype)
-        self.known = set(RULES.names())
         self.values: dict[fx.Node, Any] = {}
         self.obstacles: list[tuple[str, str]] = []
         self.constants: dict[fx.Node, Any] = {}
@@ -157,11 +156,7 @@ class _Translation:
         call, result = self._call(node, args, kwargs), node.meta.get("val")
         if isinstance(result, Tensor) and 0 in _sides(result):
             return Signal(torch.zeros(_sides(result), dtype=torch.long))
-        if call.dtype is torch.bool and name not in self.known:
-            raise Refusal("compares values that depend on the input, so it can jump")
-        if name not in self.known:
-            raise Refusal(refusals.reason(name or str(target)))
-        result = RULES[name](call)
+        result = _apply_rule(call)
         if isinstance(tree_leaves(result)[0], Signal):
             self._check_type(call.dtype)
         return result
@@ -202,7 +197,7 @@ class _Translation:
         call = self._call(idiom.average, (source, *args), kwargs)
         if idiom.power > 1:
             return norm_pool(call, idiom.power, idiom.factor)
-        return affine(self.builder, RULES[call.name](call), idiom.factor)
+        return affine(self.builder, _apply_rule(call), idiom.factor)
 
     def _stand_in(self, like: Tensor) -> Signal:
         """Return a signal in place of a refused result, so that more obstacles can be found."""
@@ -222,6 +217,14 @@ class _Translation:
             raise refusals.refusal([("the output", str(refused))]) from None
         nodes = pruned(builder.nodes, output)
         return Graph(nodes, self.shape, tuple(labels.shape[1:]))
+
+
+def _apply_rule(call: Call) -> Any:
+    if rule := rule_for(call.name):
+        return rule(call)
+    if call.dtype is torch.bool:
+        raise Refusal("compares values that depend on the input, so it can jump")
+    raise Refusal(refusals.reason(call.name or str(call.target)))
 
 
 def _sides(traced: Any) -> list[int]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from margrave.graph.maps import Dense, Scale
 from margrave.graph.operators import Add, Affine
 from margrave.graph.rounding import length
-from margrave.graph.rules.table import Call, rule
+from margrave.graph.rules.calls import Call, rule
 from margrave.graph.signals import Builder, Refusal, Signal, constant, for_one_example, owners
 
 Operand = Signal | Tensor | float
@@ -46,7 +46,7 @@ def _sum(graph: Builder, left: Operand, right: Operand, weight: float) -> Signal
     return graph.write(graph.add(Add(), *(graph.read(each, second) for each in both)), second)
 
 
-@rule("add", "sub", "subtract", "rsub")
+@rule("add")
 def add(call: Call) -> Signal:
     left, right = call["self"], call["other"]
     if call.name == "rsub":
@@ -54,12 +54,12 @@ def add(call: Call) -> Signal:
     return _sum(call.graph, left, right, call["alpha"] * (1 if call.name == "add" else -1))
 
 
-@rule("neg", "negative")
+@rule("negation")
 def negate(call: Call) -> Signal:
     return affine(call.graph, call.signal, -1.0)
 
 
-@rule("mul", "multiply")
+@rule("multiply")
 def multiply(call: Call) -> Signal:
     left, right = call["self"], call["other"]
     if isinstance(left, Signal) and isinstance(right, Signal):
@@ -68,7 +68,7 @@ def multiply(call: Call) -> Signal:
     return affine(call.graph, signal, factor)
 
 
-@rule("div", "divide", "true_divide")
+@rule("divide")
 def divide(call: Call) -> Signal:
     if isinstance(call["other"], Signal):
         raise Refusal("divides by a value that depends on the input; use a fixed scale")
@@ -77,8 +77,7 @@ def divide(call: Call) -> Signal:
     return affine(call.graph, call.signal, 1 / constant(call["other"]).double(), drift=1)
 
 
-@rule("batch_norm", "_native_batch_norm_legit_no_training", "_native_batch_norm_legit")
-@rule("native_batch_norm", "_native_batch_norm_legit_functional", "cudnn_batch_norm")
+@rule("batch_norm")
 def batch_norm(call: Call) -> Signal | tuple[Signal | None, ...]:
     if call.get("training") or call.get("running_mean") is None:
         raise Refusal(
@@ -107,7 +106,7 @@ def reduced_last(call: Call) -> tuple[Tensor, tuple[int, ...]]:
     return rows, tuple(sides)
 
 
-@rule("sum", "mean")
+@rule("sum")
 def reduce(call: Call) -> Signal:
     rows, shape = reduced_last(call)
     second, width = owners(rows, 1), rows.shape[-1]

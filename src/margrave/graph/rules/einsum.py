@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from margrave.graph.rules.calls import Call, rule
 from margrave.graph.rules.products import ATTENTION, matrix_product
-from margrave.graph.rules.table import Call, rule
 from margrave.graph.signals import Builder, Refusal, Signal
 
 # An axis is named by its letter or, inside "...", by its place from the right.

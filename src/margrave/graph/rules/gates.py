@@ -14,9 +14,9 @@ from typing import Any
 
 from torch import fx
 
+from margrave.graph.elementwise import FIXED_CURVES, gelu
 from margrave.graph.nodes import name_of, named_arguments
 from margrave.graph.operators import Curve
-from margrave.graph.rules.activations import FIXED_CURVES, gelu_curve
 
 # Gives the value of an argument that is one fixed number, and None for any other.
 Numbers = Callable[[Any], float | None]
@@ -171,7 +171,7 @@ class _Reader:
         if name not in ("sigmoid", "hardsigmoid", "erf") or not (a := self.slope(argument, x)):
             return None
         if name == "erf":
-            return (gelu_curve("none"), a * 2**0.5, 2**0.5 / a) if shift == 1 else None
+            return (gelu("none"), a * 2**0.5, 2**0.5 / a) if shift == 1 else None
         curve = FIXED_CURVES["silu" if name == "sigmoid" else "hardswish"]
         return (curve, a, 1 / a) if shift == 0 else None
 

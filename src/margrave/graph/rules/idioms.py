@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import fx
 
+from margrave.graph.elementwise import FIXED_CURVES, softshrink
 from margrave.graph.nodes import name_of
 from margrave.graph.operators import Curve
-from margrave.graph.rules.activations import FIXED_CURVES, shrinking
 from margrave.graph.rules.gates import Numbers, gated, logistic
 
 AVERAGES = (
@@ -89,7 +89,7 @@ def _softshrink(node: fx.Node) -> Idiom | None:
         return None
     same_source = _operands(size, "abs", 1) == _operands(sign, "sign", 1) == (x,)
     return (
-        Idiom(x, shrinking(width)) if same_source and _operands(zero, "mul", 2) == (x, 0) else None
+        Idiom(x, softshrink(width)) if same_source and _operands(zero, "mul", 2) == (x, 0) else None
     )
 
 

@@ -6,18 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from margrave.graph.rules.table import Call, rule
+from margrave.graph.rules.calls import Call, rule
 from margrave.graph.signals import Refusal, Signal
 
-MOVES = """
-    _unsafe_view _upsample_nearest_exact1d _upsample_nearest_exact2d broadcast_to channel_shuffle
-    chunk diagonal expand flatten flip fliplr im2col index index_select gather movedim moveaxis mT
-    narrow numpy_T permute pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d repeat
-    repeat_interleave replication_pad1d replication_pad2d reshape roll rot90 select slice split
-    split_with_sizes squeeze swapaxes swapdims t tensor_split tile transpose tril triu unbind
-    unflatten unfold unsqueeze upsample_nearest1d upsample_nearest2d view
-    _upsample_nearest_exact3d reflection_pad3d replication_pad3d upsample_nearest3d ravel
-"""
 # The arguments that hold data, for operations that have several.
 JOINS = {
     **dict.fromkeys(("cat", "concat", "concatenate", "stack", "hstack"), ("tensors",)),
@@ -28,8 +19,10 @@ JOINS = {
 }
 
 
-@rule(*MOVES.split(), *JOINS)
+@rule("reshape", "permutation", "selection", "broadcast", "concatenation", "pad", "overwrite")
 def move(call: Call) -> Any:
+    if call.name.endswith("_as"):
+        return _like_another(call)
     if "dtype" in call.arguments:
         raise Refusal("reads the bits of a value as another type")
     if call.name == "where" and "self" not in call.arguments:
@@ -62,31 +55,28 @@ def _writes_twice(indices: list[Tensor | None], shape: torch.Size) -> bool:
     return len(places.unique()) < places.numel()
 
 
-@rule("view_as", "reshape_as", "expand_as")
-def like_another(call: Call) -> Any:
+def _like_another(call: Call) -> Any:
     source = call["self"]
     if not isinstance(source, Signal):
         return call.on(source, other=source.new_empty(call["other"].shape))
     return Signal(call.on(source.labels, other=torch.empty(call["other"].shape)))
 
 
-@rule("alias", "clone", "contiguous", "detach", "lift_fresh_copy", "positive")
-@rule("to", "_to_copy", "type_as")
+@rule("identity")
 def unchanged(call: Call) -> Any:
     """The capture checks every result's type, so a cast that gets here loses nothing."""
     source = call["self"]
     return source if isinstance(source, Signal) else source.to(call.device, call.dtype)
 
 
-@rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "native_dropout")
+@rule("dropout")
 def dropout(call: Call) -> Any:
     if call.get("train", True) and call["p"] > 0:
         raise Refusal("drops entries at random in evaluation mode; pass training=self.training")
     return (call.signal, None) if call.name == "native_dropout" else call.signal
 
 
-@rule("zeros_like", "ones_like", "full_like", "empty_like", "sym_size", "sym_numel")
-@rule("new_zeros", "new_ones", "new_full", "new_empty")
+@rule("shape")
 def from_shape(call: Call) -> Any:
     result = call.on(torch.zeros(call.signal.shape, dtype=call.dtype, device=call.device))
     return result.zero_() if "empty" in call.name else result

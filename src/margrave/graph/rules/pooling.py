@@ -13,7 +13,7 @@ from margrave.graph.maps import Dense
 from margrave.graph.operators import Affine, Pool
 from margrave.graph.rules.activations import extreme_of_two
 from margrave.graph.rules.arithmetic import affine, reduced_last
-from margrave.graph.rules.table import Call, rule
+from margrave.graph.rules.calls import Call, rule
 from margrave.graph.signals import Builder, Refusal, Signal, for_one_example, owners
 
 LONGEST_AXIS = 8192
@@ -26,10 +26,7 @@ def _axes(call: Call) -> int:
     return next(axes for axes in (1, 2, 3) if f"{axes}d" in call.name)
 
 
-@rule("avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
-@rule("_adaptive_avg_pool2d", "upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d")
-@rule("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "upsample_trilinear3d")
-@rule("avg_pool3d", "adaptive_avg_pool3d", "_adaptive_avg_pool3d")
+@rule("resample")
 def resample(call: Call) -> Signal:
     """These act on each axis by a matrix, which is found by running them on a basis."""
     labels, axes = call.signal.labels, _axes(call)
@@ -99,9 +96,7 @@ def _pooled(
     return graph.write(node, second, (len(windows),))
 
 
-@rule("max_pool1d", "max_pool2d", "max_pool1d_with_indices", "max_pool2d_with_indices")
-@rule("max_pool3d", "max_pool3d_with_indices")
-@rule("adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d")
+@rule("max_pool")
 def max_pool(call: Call) -> Any:
     labels, axes = call.signal.labels, _axes(call)
     probe = call.on(torch.zeros(1, 1, *labels.shape[-axes:], dtype=torch.float64))
@@ -129,7 +124,7 @@ def norm_pool(call: Call, power: int, factor: float) -> Signal:
     return affine(call.graph, signal, (factor * weight) ** (1 / power), drift=16)
 
 
-@rule("linalg_vector_norm")
+@rule("norm")
 def vector_norm(call: Call) -> Signal:
     if call["ord"] != 2:
         raise Refusal("takes a norm other than l2, which has no rule yet")
@@ -138,7 +133,7 @@ def vector_norm(call: Call) -> Signal:
     return pooled.moved(lambda labels: labels.view(shape))
 
 
-@rule("max", "min", "amax", "amin")
+@rule("extreme")
 def extreme(call: Call) -> Any:
     if "other" in call.arguments:
         return extreme_of_two(call)

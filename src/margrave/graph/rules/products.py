@@ -13,7 +13,7 @@ from margrave.graph.fourier import centred
 from margrave.graph.maps import Dense, Fourier
 from margrave.graph.operators import Affine
 from margrave.graph.rules.arithmetic import affine
-from margrave.graph.rules.table import Call, rule
+from margrave.graph.rules.calls import Call, rule
 from margrave.graph.signals import Builder, Refusal, Signal, constant, for_one_example, owners
 
 ATTENTION = (
@@ -69,7 +69,7 @@ def matrix_product(graph: Builder, left: Any, right: Any) -> Signal:
     return _rows_times(graph, signal, constant(weight)).moved(lambda labels: labels.mT)
 
 
-@rule("matmul", "mm", "bmm", "mv")
+@rule("matmul")
 def matmul(call: Call) -> Signal:
     return matrix_product(call.graph, *list(call.arguments.values())[:2])
 
@@ -81,7 +81,7 @@ def linear(call: Call) -> Signal:
     return affine(call.graph, result, shift=call.get("bias", 0.0))
 
 
-@rule("addmm", "baddbmm")
+@rule("addmm")
 def add_product(call: Call) -> Signal:
     shift, left, right = list(call.arguments.values())[:3]
     if isinstance(shift, Signal):
@@ -90,6 +90,11 @@ def add_product(call: Call) -> Signal:
     return affine(
         call.graph, matrix_product(call.graph, left, right), call["alpha"], shift, drift=1
     )
+
+
+@rule("bmm")
+def stacked_product(call: Call) -> Signal:
+    return matmul(call) if call.name == "bmm" else add_product(call)
 
 
 def _period(labels: Tensor, axis: int) -> int:
@@ -102,8 +107,7 @@ def _period(labels: Tensor, axis: int) -> int:
     return size
 
 
-@rule("conv1d", "conv2d", "conv3d", "convolution", "_convolution")
-@rule("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+@rule("convolution")
 def convolve(call: Call) -> Signal:
     signal, weight = call.signal, constant(call["weight"])
     own_axes = weight.ndim - 2
@@ -147,7 +151,7 @@ def convolve(call: Call) -> Signal:
     return output if own_axes > 1 else output.moved(lambda ids: ids.squeeze(-2))
 
 
-@rule("margrave::fourier_reflect", "margrave::fourier_multiply")
+@rule("fourier")
 def fourier(call: Call) -> Signal:
     labels = call.signal.labels
     _, matrices, padding = call.arguments.values()

@@ -102,7 +102,7 @@ def _gain(node: Node) -> Gain:
         case Softmax():
             spread = up(math.sqrt(op.width))
             offset = product(root, 1 + math.log(op.width))
-            return Gain(spread if op.log else 0.5, op.width + 16, total(2, 2 * spread), offset)
+            return Gain(op.lipschitz, op.width + 16, total(2, 2 * spread), offset)
     raise NotImplementedError(f"{type(op).__name__} has no gain")
 
 

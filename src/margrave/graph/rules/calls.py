@@ -1,4 +1,4 @@
-"""The allow-list: a rule for each ATen operation, by name."""
+"""One ATen call, and the rules that turn each family of calls into nodes of the graph."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 
-from margrave.core.registry import Registry
 from margrave.graph.signals import Builder, Refusal, Signal
-
-RULES: Registry[Any] = Registry("operation", "margrave.graph.rules")
+from margrave.graph.table import OPERATORS
 
 
 @dataclass(frozen=True)
@@ -45,12 +43,20 @@ class Call:
         return self.target(**{**self.arguments, next(iter(self.arguments)): first, **changes})
 
 
-def rule(*names: str) -> Callable[[Callable[[Call], Any]], Callable[[Call], Any]]:
+Rule = Callable[[Call], Any]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*families: str) -> Callable[[Rule], Rule]:
     """Register a function that returns the operation's result as signals, or raises Refusal."""
 
-    def register(translate: Callable[[Call], Any]) -> Callable[[Call], Any]:
-        for name in names:
-            RULES.register(name)(translate)
+    def register(translate: Rule) -> Rule:
+        RULES.update(dict.fromkeys(families, translate))
         return translate
 
     return register
+
+
+def rule_for(name: str) -> Rule | None:
+    facts = OPERATORS.get(name)
+    return RULES.get(facts.family) if facts and facts.is_aten else None
