@@ -43,33 +43,33 @@ class APGD(Search):
         if self.targets and self.loss == "ce":
             raise InputError('With targets, the loss must be "dlr" or "margin".')
 
-    def search(self, hunt: SearchState) -> None:
-        loss, gaps = self._loss(hunt), review_gaps(self.steps)
-        points = previous = hunt.start()
-        logits, values, gradient = hunt.probe(points, loss)
-        direction = hunt.region.direction(gradient)
+    def search(self, batch: SearchState) -> None:
+        loss, gaps = self._loss(batch), review_gaps(self.steps)
+        points = previous = batch.start()
+        logits, values, gradient = batch.probe(points, loss)
+        direction = batch.region.direction(gradient)
         best_points, best_direction = points.clone(), direction.clone()
         best = reviewed = values
-        sizes, rises = 2 * hunt.region.radii, torch.zeros_like(hunt.rows)
+        sizes, rises = 2 * batch.region.radii, torch.zeros_like(batch.rows)
         halved = torch.ones_like(rises, dtype=torch.bool)
         observed = points
         for step in range(1, self.steps + 1):
             moving = (points, previous, direction, best_points, best_direction)
             tallies = (values, best, reviewed, sizes, rises, halved)
-            state = hunt.review(observed, logits, *moving, *tallies)
-            if hunt.over:
+            state = batch.review(observed, logits, *moving, *tallies)
+            if batch.over:
                 return
             points, previous, direction, best_points, best_direction = state[:5]
             values, best, reviewed, sizes, rises, halved = state[5:]
 
-            moved = hunt.region.project(points.addcmul(direction, sizes), nearest=True)
+            moved = batch.region.project(points.addcmul(direction, sizes), nearest=True)
             if step > 1:
                 coasting = points.to(sizes.dtype).mul(2).sub_(previous)
                 mixed = moved.to(sizes.dtype).lerp_(coasting, MOMENTUM)
-                moved = hunt.region.project(mixed, nearest=True)
+                moved = batch.region.project(mixed, nearest=True)
             previous, points, observed, before = points, moved, moved, values
-            logits, values, gradient = hunt.probe(points, loss)
-            direction = hunt.region.direction(gradient)
+            logits, values, gradient = batch.probe(points, loss)
+            direction = batch.region.direction(gradient)
 
             rises = rises + (values > before)
             higher, best = values > best, best.fmax(values)
@@ -82,9 +82,9 @@ class APGD(Search):
                 points = torch.where(back, best_points, points)
                 direction = torch.where(back, best_direction, direction)
                 reviewed, rises = best, torch.zeros_like(rises)
-        hunt.observe(observed, logits)
+        batch.observe(observed, logits)
 
-    def _loss(self, hunt: SearchState) -> Loss:
-        if hunt.targets is None:
+    def _loss(self, batch: SearchState) -> Loss:
+        if batch.targets is None:
             return LOSSES[self.loss]
-        return (targeted_dlr if self.loss == "dlr" else lead_of)(hunt.targets)
+        return (targeted_dlr if self.loss == "dlr" else lead_of)(batch.targets)

@@ -59,7 +59,7 @@ class ActiveBatch:
 
 
 def ascend(
-    pursuit: ActiveBatch,
+    batch: ActiveBatch,
     points: Tensor,
     schedule: Iterable[tuple[Loss, float]],
     *,
@@ -68,12 +68,12 @@ def ascend(
 ) -> Candidates:
     """Climb from ``points``, one step for each (loss, step size as a share of the radius)."""
     for loss, size in schedule:
-        if pursuit.over:
+        if batch.over:
             break
-        logits, _, gradient = pursuit.probe(points, loss)
-        points, gradient = pursuit.review(points, logits, points, gradient)
-        region = pursuit.region
+        logits, _, gradient = batch.probe(points, loss)
+        points, gradient = batch.review(points, logits, points, gradient)
+        region = batch.region
         moved = points.addcmul(region.direction(gradient), region.radii, value=size)
         points = region.project(moved if noise is None else moved + noise(region), nearest=nearest)
-    pursuit.finish(points)
-    return pursuit.candidates()
+    batch.finish(points)
+    return batch.candidates()

@@ -60,25 +60,25 @@ class FAB(Search):
         check_count("steps", self.steps, 1)
         check_count("targets", self.targets, 1)
 
-    def search(self, hunt: SearchState) -> None:
-        assert hunt.targets is not None
-        loss, kind = lead_of(hunt.targets), hunt.region.threat.additive()
+    def search(self, batch: SearchState) -> None:
+        assert batch.targets is not None
+        loss, kind = lead_of(batch.targets), batch.region.threat.additive()
 
         def size(changes: Tensor) -> Tensor:
             return torch.linalg.vector_norm(changes, kind.order, dim=1, keepdim=True)
 
         def points_at(changes: Tensor) -> Tensor:
-            region = hunt.region
+            region = batch.region
             points = region.origins + region.raw(changes.view(region.centres.shape))
             return points.to(region.centres.dtype).clamp(*region.box)
 
         # Changes are flat, and in the units of the radius.
-        down, up = (hunt.region.changes(end).flatten(1) for end in hunt.region.box)
+        down, up = (batch.region.changes(end).flatten(1) for end in batch.region.box)
         changes, nearest = torch.zeros_like(up), torch.zeros_like(up)
         distance = torch.full_like(size(changes), torch.inf)
         for _ in range(self.steps):
-            _, height, gradient = hunt.probe(points_at(changes), loss)
-            slope = hunt.region.raw(gradient.to(changes.dtype)).flatten(1)
+            _, height, gradient = batch.probe(points_at(changes), loss)
+            slope = batch.region.raw(gradient.to(changes.dtype)).flatten(1)
             peak = slope.abs().amax(1, keepdim=True).clamp_min(torch.finfo(slope.dtype).tiny)
             slope, height = slope / peak, (height[:, None] / peak).to(slope).nan_to_num()
             # The moves from the present point and from the input, solved together.
@@ -91,17 +91,17 @@ class FAB(Search):
             changes = changes.nan_to_num(0.0, 0.0, 0.0).clamp(down, up)
 
             points, reach = points_at(changes), size(changes)
-            logits = hunt.oracle.logits(points)
-            wrong = (logits.argmax(1) != hunt.labels)[:, None]
+            logits = batch.oracle.logits(points)
+            wrong = (logits.argmax(1) != batch.labels)[:, None]
             nearer = wrong & (reach < distance)
             nearest, distance = changes.where(nearer, nearest), reach.where(nearer, distance)
             changes = torch.where(wrong, RETREAT * changes, changes)
-            outside = reach > hunt.region.radii.view(-1, 1)
-            changes, nearest, distance, down, up = hunt.review(
-                hunt.region.project(points),
+            outside = reach > batch.region.radii.view(-1, 1)
+            changes, nearest, distance, down, up = batch.review(
+                batch.region.project(points),
                 logits.masked_fill(outside, torch.nan),
                 *(changes, nearest, distance, down, up),
             )
-            if hunt.over:
+            if batch.over:
                 return
-        hunt.finish(hunt.region.project(points_at(nearest), nearest=True))
+        batch.finish(batch.region.project(points_at(nearest), nearest=True))

@@ -1,16 +1,16 @@
 """A model as attacks see it: logits and input gradients, a batch at a time, with passes counted."""
 
 import re
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from margrave.attacks.gradients import tolerating_writes
-from margrave.attacks.losses import Loss, Trial
+from margrave.attacks.losses import Loss, Trial, margins
 from margrave.core.devices import is_out_of_memory
 from margrave.core.errors import InputError
 from margrave.core.outputs import Model, unsquashed_logits
@@ -68,10 +68,34 @@ class Oracle:
             parts.append([_mean(list(values)) for values in zip(*draws, strict=True)])
         return Probe(*(_joined(list(values)) for values in zip(*parts, strict=True)))
 
+    def misclassifies(self, points: Tensor, labels: Tensor) -> Tensor:
+        """Decide by a fresh pass which points get a wrong answer. Every break rests on this."""
+        logits = self.logits(points)
+        wrong = (logits.argmax(1) != labels) & ~logits.isnan().any(1)
+        # Rounding depends on the batch, so a narrow break must also hold on its own.
+        narrow = margins(logits, labels) > -self.tolerance(logits, points.dtype)
+        for row in (wrong & narrow).nonzero()[:, 0].tolist():
+            wrong[row] = self.logits(points[row][None])[0].argmax() != labels[row]
+        return wrong
+
     def tolerance(self, logits: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the margin whose sign another batch or draw could not plausibly change."""
         share = min(128 * torch.finfo(self.dtype or dtype).eps, 0.02)
         return logits.abs().nan_to_num(posinf=0).amax(1) * share + self.jitter
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Count the passes that others make through the model. A recorded one counts both ways."""
+
+        def count(module: nn.Module, given: tuple[Any, ...]) -> None:
+            if module is self.model and given:
+                self.forward_passes += len(given[0])
+                if torch.is_grad_enabled() and given[0].requires_grad:
+                    self.backward_passes += len(given[0])
+
+        # A TorchScript module takes no hook of its own.
+        with nn.modules.module.register_module_forward_pre_hook(count):
+            yield
 
     def _batches(self, count: int) -> list[slice]:
         batches = max(1, -(-count // (self.batch_size or max(count, 1))))

@@ -8,9 +8,9 @@ from itertools import pairwise
 from typing import Literal, get_args
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
-from margrave.attacks.base import ATTACKS, Candidates, attacking
+from margrave.attacks.base import ATTACKS, Candidates, RegionAttack
 from margrave.attacks.batch import ActiveBatch, ascend
 from margrave.attacks.losses import LOSSES, cross_entropy, divergence_from, guided
 from margrave.attacks.oracle import Oracle
@@ -18,7 +18,6 @@ from margrave.attacks.transfers import copy_rows
 from margrave.core.checks import check_choice, check_count
 from margrave.core.errors import InputError, MargraveWarning
 from margrave.threats.additive import Region
-from margrave.threats.threat import Threat
 
 Start = Literal["uniform", "gaussian", "corner", "none"]
 GAUSSIAN_START = 0.001
@@ -50,7 +49,7 @@ class EarlyStop(ActiveBatch):
 
 @ATTACKS.register("pgd")
 @dataclass(kw_only=True)
-class PGD:
+class PGD(RegionAttack):
     """Projected gradient steps (Madry et al., 2018); the last point is returned.
 
     ``step_size`` is a share of the radius, 2.5 / ``steps`` by default. ``start`` defaults to
@@ -101,30 +100,21 @@ class PGD:
             return {}
         return {"tau": tau, "stopped_early": (candidates.steps < self.steps).float().mean()}
 
-    def __call__(
-        self,
-        model: nn.Module,
-        inputs: Tensor,
-        labels: Tensor,
-        threat: Threat,
-        *,
-        generator: Generator,
+    def run(
+        self, oracle: Oracle, region: Region, labels: Tensor, generator: Generator
     ) -> Candidates:
         def noise(region: Region) -> Tensor:
             return region.raw(self.noise * region.noise(generator))
 
-        with attacking(model, inputs, labels, threat) as (oracle, region, labels):
-            if (tau := self._tau(0.0)) is None:
-                pursuit = ActiveBatch(oracle, region, labels)
-            else:
-                pursuit = EarlyStop(oracle, region, labels, tau)
-            kl = self.loss == "kl"
-            loss = divergence_from(oracle.logits(region.centres)) if kl else LOSSES[self.loss]
-            points = start_points(
-                region, self.start or ("gaussian" if kl else "uniform"), generator
-            )
-            schedule = [(loss, self.step_size or 2.5 / self.steps) for _ in range(self.steps)]
-            return ascend(pursuit, points, schedule, noise=noise if self.noise else None)
+        if (tau := self._tau(0.0)) is None:
+            batch = ActiveBatch(oracle, region, labels)
+        else:
+            batch = EarlyStop(oracle, region, labels, tau)
+        kl = self.loss == "kl"
+        loss = divergence_from(oracle.logits(region.centres)) if kl else LOSSES[self.loss]
+        points = start_points(region, self.start or ("gaussian" if kl else "uniform"), generator)
+        schedule = [(loss, self.step_size or 2.5 / self.steps) for _ in range(self.steps)]
+        return ascend(batch, points, schedule, noise=noise if self.noise else None)
 
     def _tau(self, fraction: float) -> int | None:
         if not isinstance(self.stop_after, Sequence):
@@ -155,25 +145,18 @@ class PGD:
 
 @ATTACKS.register("fgsm")
 @dataclass(kw_only=True)
-class FGSM:
+class FGSM(RegionAttack):
     """One full-size step on cross-entropy from the input itself (Goodfellow et al., 2015)."""
 
-    def __call__(
-        self,
-        model: nn.Module,
-        inputs: Tensor,
-        labels: Tensor,
-        threat: Threat,
-        *,
-        generator: Generator,
+    def run(
+        self, oracle: Oracle, region: Region, labels: Tensor, generator: Generator
     ) -> Candidates:
-        attack = PGD(steps=1, step_size=1.0, start="none")
-        return attack(model, inputs, labels, threat, generator=generator)
+        return PGD(steps=1, step_size=1.0, start="none").run(oracle, region, labels, generator)
 
 
 @ATTACKS.register("guided")
 @dataclass(kw_only=True)
-class Guided:
+class Guided(RegionAttack):
     """The one-step attack of guided adversarial training (Sriramanan et al., 2020).
 
     From a random corner at ``start_size`` times the radius, it takes a full-size step on
@@ -191,26 +174,19 @@ class Guided:
                 f"got {self.weight} and {self.start_size}."
             )
 
-    def __call__(
-        self,
-        model: nn.Module,
-        inputs: Tensor,
-        labels: Tensor,
-        threat: Threat,
-        *,
-        generator: Generator,
+    def run(
+        self, oracle: Oracle, region: Region, labels: Tensor, generator: Generator
     ) -> Candidates:
-        with attacking(model, inputs, labels, threat) as (oracle, region, labels):
-            plain = self._calls % 2 == 0
-            self._calls += 1
-            loss = (
-                cross_entropy
-                if plain
-                else guided(cross_entropy, oracle.logits(region.centres), self.weight)
-            )
-            inner = threat.at(self.start_size * threat.radius).region(region.centres)
-            pursuit = ActiveBatch(oracle, region, labels)
-            return ascend(pursuit, start_points(inner, "corner", generator), [(loss, 1.0)])
+        plain = self._calls % 2 == 0
+        self._calls += 1
+        loss = (
+            cross_entropy
+            if plain
+            else guided(cross_entropy, oracle.logits(region.centres), self.weight)
+        )
+        inner = region.threat.at(self.start_size * region.threat.radius).region(region.centres)
+        batch = ActiveBatch(oracle, region, labels)
+        return ascend(batch, start_points(inner, "corner", generator), [(loss, 1.0)])
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"calls": torch.tensor(self._calls)}

@@ -27,8 +27,8 @@ class GAMA(Search):
         if not self.weight >= 0:
             raise InputError(f"weight must be 0 or more, not {self.weight}.")
 
-    def search(self, hunt: SearchState) -> None:
-        clean = hunt.oracle.logits(hunt.region.centres)
+    def search(self, batch: SearchState) -> None:
+        clean = batch.oracle.logits(batch.region.centres)
         schedule = (
             (
                 guided(probability_margin, clean, self.weight * max(0.0, 1 - 4 * done)),
@@ -36,7 +36,7 @@ class GAMA(Search):
             )
             for done in (step / self.steps for step in range(self.steps))
         )
-        ascend(hunt, hunt.start(), schedule)
+        ascend(batch, batch.start(), schedule)
 
 
 @ATTACKS.register("alternating")
@@ -49,11 +49,11 @@ class Alternating(Search):
     def __post_init__(self) -> None:
         check_count("steps", self.steps, 1)
 
-    def search(self, hunt: SearchState) -> None:
+    def search(self, batch: SearchState) -> None:
         losses = (cross_entropy, margin, dlr)
         size = max(0.25, 1 / self.steps)
         schedule = [(losses[3 * step // self.steps], size) for step in range(self.steps)]
-        ascend(hunt, hunt.region.centres, schedule)
+        ascend(batch, batch.region.centres, schedule)
 
 
 @dataclass(kw_only=True)
@@ -66,18 +66,18 @@ class Shrinking(Search):
     steps: int = 100
     targets: int = 3
 
-    def search(self, hunt: SearchState) -> None:
-        assert hunt.targets is not None
-        loss, points = lead_of(hunt.targets), hunt.region.centres
+    def search(self, batch: SearchState) -> None:
+        assert batch.targets is not None
+        loss, points = lead_of(batch.targets), batch.region.centres
         factors = (4.0, 3.5, 3.0, 2.5, 2.0, 1.6, 1.3, 1.1, 1.0, 1.0)
         for phase, factor in enumerate(factors):
-            wide = ActiveBatch(hunt.oracle, hunt.region.widened(factor), hunt.labels)
-            pursuit = hunt if factor == 1 else wide
+            wide = ActiveBatch(batch.oracle, batch.region.widened(factor), batch.labels)
+            current = batch if factor == 1 else wide
             size = (1 - phase / len(factors)) ** 2 + 0.01
             schedule = [(loss, size)] * max(self.steps // len(factors), 1)
-            points = pursuit.region.project(points, nearest=True)
-            points = ascend(pursuit, points, schedule, nearest=True).points[hunt.rows]
-            if hunt.over:
+            points = current.region.project(points, nearest=True)
+            points = ascend(current, points, schedule, nearest=True).points[batch.rows]
+            if batch.over:
                 return
 
 
@@ -87,6 +87,6 @@ class Plain(Search):
 
     steps: int = 20
 
-    def search(self, hunt: SearchState) -> None:
+    def search(self, batch: SearchState) -> None:
         size = min(1.0, 2.5 / self.steps)
-        ascend(hunt, hunt.region.centres, [(cross_entropy, size)] * self.steps)
+        ascend(batch, batch.region.centres, [(cross_entropy, size)] * self.steps)

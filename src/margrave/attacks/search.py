@@ -1,24 +1,24 @@
 """Attacks that look for a wrong answer, and leave each example as soon as they have one."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from typing import TypeGuard
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
-from margrave.attacks.base import Candidates, attacking
+from margrave.attacks.base import Attack, Candidates, RegionAttack
 from margrave.attacks.batch import ActiveBatch
 from margrave.attacks.losses import margins, pick
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.transfers import copy_rows
 from margrave.threats.additive import Region
-from margrave.threats.threat import Threat
 
 
 class SearchState(ActiveBatch):
-    """A pursuit that keeps each row's point of lowest margin.
+    """State of one batched attack: for each row, the point with the lowest margin so far.
 
     A row draws its noise from its own entry of ``seeds``, and choices that all rows share come
-    from ``seed``, so its fate does not depend on its batch. Rows with the same entry of
+    from ``seed``, so its result does not depend on its batch. Rows with the same entry of
     ``owners`` attack one example, and stop together. ``starts`` replace an attack's own start.
     """
 
@@ -80,7 +80,7 @@ class SearchState(ActiveBatch):
             self.observe(points, self.oracle.logits(points))
 
 
-class Search(ABC):
+class Search(RegionAttack):
     """An attack on a ``SearchState``. With ``targets``, it aims at that many rivals in turn."""
 
     targets: int = 0
@@ -91,40 +91,38 @@ class Search(ABC):
         return int(getattr(self, "steps", None) or getattr(self, "queries", 1))
 
     @abstractmethod
-    def search(self, hunt: SearchState) -> None: ...
+    def search(self, batch: SearchState) -> None: ...
 
-    def __call__(
-        self,
-        model: nn.Module,
-        inputs: Tensor,
-        labels: Tensor,
-        threat: Threat,
-        *,
-        generator: Generator,
+    def run(
+        self, oracle: Oracle, region: Region, labels: Tensor, generator: Generator
     ) -> Candidates:
-        with attacking(model, inputs, labels, threat) as (oracle, region, labels):
-            logits = oracle.logits(region.centres)
-            rivals = nearest_rivals(logits, labels, max(self.targets, 1))
-            points, steps = region.centres.clone(), torch.zeros_like(labels)
-            lowest = margins(logits, labels).to(region.radii)
-            for targets in rivals.T:
-                rows = (lowest >= 0).nonzero()[:, 0]
-                seed, *seeds = torch.randint(2**31, (len(rows) + 1,), generator=generator).tolist()
-                if not seeds:
-                    break
-                hunt = SearchState(
-                    oracle,
-                    region[rows],
-                    labels[rows],
-                    seed=seed,
-                    seeds=torch.tensor(seeds),
-                    targets=targets[rows] if self.targets else None,
-                )
-                self.search(hunt)
-                lower = hunt.margins < lowest[rows]
-                points[rows[lower]], lowest[rows[lower]] = hunt.points[lower], hunt.margins[lower]
-                steps[rows] += hunt.steps
-            return Candidates(points, steps)
+        logits = oracle.logits(region.centres)
+        rivals = nearest_rivals(logits, labels, max(self.targets, 1))
+        points, steps = region.centres.clone(), torch.zeros_like(labels)
+        lowest = margins(logits, labels).to(region.radii)
+        for targets in rivals.T:
+            rows = (lowest >= 0).nonzero()[:, 0]
+            seed, *seeds = torch.randint(2**31, (len(rows) + 1,), generator=generator).tolist()
+            if not seeds:
+                break
+            batch = SearchState(
+                oracle,
+                region[rows],
+                labels[rows],
+                seed=seed,
+                seeds=torch.tensor(seeds),
+                targets=targets[rows] if self.targets else None,
+            )
+            self.search(batch)
+            lower = batch.margins < lowest[rows]
+            points[rows[lower]], lowest[rows[lower]] = batch.points[lower], batch.margins[lower]
+            steps[rows] += batch.steps
+        return Candidates(points, steps)
+
+
+def is_stepwise(attack: Attack) -> TypeGuard[Search]:
+    """Tell whether an audit may steer the attack itself: not if a subclass changes the call."""
+    return isinstance(attack, Search) and type(attack).__call__ is Search.__call__
 
 
 def nearest_rivals(logits: Tensor, labels: Tensor, count: int) -> Tensor:

@@ -105,25 +105,25 @@ class Square(Search):
     def __post_init__(self) -> None:
         check_count("queries", self.queries, 1)
 
-    def search(self, hunt: SearchState) -> None:
-        layout = Layout(hunt.points.shape[1:], hunt.generator)
-        first, next_proposal = VARIANTS[type(hunt.region.threat.kind)]
-        if hunt.starts is None:
-            noise = first(layout, hunt.noise()).to(hunt.region.radii)
-            points, skipped = hunt.region.corner(noise.reshape(hunt.points.shape)), 0
+    def search(self, batch: SearchState) -> None:
+        layout = Layout(batch.points.shape[1:], batch.generator)
+        first, next_proposal = VARIANTS[type(batch.region.threat.kind)]
+        if batch.starts is None:
+            noise = first(layout, batch.noise()).to(batch.region.radii)
+            points, skipped = batch.region.corner(noise.reshape(batch.points.shape)), 0
         else:
-            points, skipped = hunt.starts.clone(), HALVINGS[4]
-        proposal, lowest = points, torch.full_like(hunt.margins, torch.inf)
+            points, skipped = batch.starts.clone(), HALVINGS[4]
+        proposal, lowest = points, torch.full_like(batch.margins, torch.inf)
         for query in range(skipped, skipped + self.queries):
-            logits = hunt.oracle.logits(proposal)
-            found = margins(logits, hunt.labels).to(lowest)
+            logits = batch.oracle.logits(proposal)
+            found = margins(logits, batch.labels).to(lowest)
             # Equal margins pass too, so that the search can cross a plateau.
             copy_rows(points, proposal, found <= lowest)
-            points, lowest = hunt.review(proposal, logits, points, lowest.fmin(found))
-            if hunt.over:
+            points, lowest = batch.review(proposal, logits, points, lowest.fmin(found))
+            if batch.over:
                 return
             share = FIRST_SHARE / 2 ** bisect_left(HALVINGS, query)
-            proposal = next_proposal(points, hunt.region, layout, share)
+            proposal = next_proposal(points, batch.region, layout, share)
 
 
 def _repaint(points: Tensor, region: Region, layout: Layout, share: float) -> Tensor:
@@ -173,14 +173,14 @@ class Noise(Search):
 
     queries: int = 50
 
-    def search(self, hunt: SearchState) -> None:
-        noise = hunt.noise().to(hunt.region.radii)
+    def search(self, batch: SearchState) -> None:
+        noise = batch.noise().to(batch.region.radii)
         for _ in range(self.queries):
             # One shuffle turns every row's noise into a fresh draw, whatever its batch.
-            order = torch.randperm(noise[0].numel(), generator=hunt.generator)
-            signs = torch.randn(noise.shape[1:], generator=hunt.generator).sign()
+            order = torch.randperm(noise[0].numel(), generator=batch.generator)
+            signs = torch.randn(noise.shape[1:], generator=batch.generator).sign()
             order, signs = uploaded(noise.device, order, signs)
-            points = hunt.region.corner(noise.flatten(1)[:, order].view_as(noise) * signs)
-            (noise,) = hunt.review(points, hunt.oracle.logits(points), noise)
-            if hunt.over:
+            points = batch.region.corner(noise.flatten(1)[:, order].view_as(noise) * signs)
+            (noise,) = batch.review(points, batch.oracle.logits(points), noise)
+            if batch.over:
                 return

@@ -1,26 +1,27 @@
 """The audit: prove what can be proved, attack the rest, and check that the attacks worked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
+from margrave.attacks.base import Attack
 from margrave.attacks.gradients import differentiable
 from margrave.auditing import probes
+from margrave.auditing.attacking import run_attacks, tallies
 from margrave.auditing.checkpoint import Checkpoint
 from margrave.auditing.checks import Check, masking_checks
 from margrave.auditing.claims import UNNAMED, check_certificate, claims, names_its_subject
 from margrave.auditing.examples import exhibits
 from margrave.auditing.inspection import Traits
-from margrave.auditing.plan import ESCALATIONS, FOR_RANDOM_MODELS, PLANS, Scheduler, move_of, scout
+from margrave.auditing.plan import scout
 from margrave.auditing.preparation import prepare
-from margrave.auditing.record import Audit, Tally
+from margrave.auditing.record import Audit
 from margrave.auditing.runner import AttackRunner
 from margrave.auditing.soundness import SoundnessCheck, attack_certified
-from margrave.auditing.state import Stage
 from margrave.auditing.subject import Subject
 from margrave.certificates.prove import prove
 from margrave.certificates.record import Certificate
@@ -30,7 +31,6 @@ from margrave.core.checks import check_count
 from margrave.core.collectives import gather, join
 from margrave.core.errors import InputError, UnboundedError
 from margrave.core.evaluation import judging
-from margrave.core.progress import note
 from margrave.data.seen import seen_warnings
 from margrave.data.split import as_split
 from margrave.threats.threat import Effort, Threat, check_effort
@@ -46,13 +46,15 @@ def audit(
     certificate: Certificate | None = None,
     batch_size: int | None = None,
     resume: str | PathLike[str] | None = None,
+    attacks: Sequence[Attack] = (),
 ) -> Audit:
     """Certify and attack ``examples``, and check the model for masked gradients.
 
     A ``certificate`` for the same model, examples and threat spares making one; any other is
     refused. ``batch_size`` follows the model's memory by default, and is halved when memory runs
     out. ``resume`` names a file that holds the progress while the audit runs, and from which it
-    goes on after an interruption.
+    goes on after an interruption. Your own ``attacks`` meet every example that survives the
+    effort's plan, and their points are rechecked like any other.
 
     Raises SoundnessError if an attack changes an answer inside its certified radius.
     """
@@ -65,7 +67,7 @@ def audit(
     join()
     with differentiable(model), judging(model):
         split = as_split(examples)
-        runner, traits = prepare(model, split, threat, effort, seed, batch_size)
+        runner, traits = prepare(model, split, threat, effort, seed, batch_size, attacks)
         subject = Subject.of(model, split, threat)
         if certificate is not None:
             check_certificate(certificate, subject, runner)
@@ -111,7 +113,9 @@ class _Cascade:
         certified, proved = claims(certificate, runner)
         self._check_breaks_against(proved)
 
-        escalated = runner.threat.radius > 0 and self._attack(certified, proved, certificate)
+        escalated = runner.threat.radius > 0 and run_attacks(
+            runner, self.traits, self.effort, certified, proved, certificate
+        )
         if certificate is not None:
             attack_certified(runner, certified, proved)
             warnings += certificate.warnings
@@ -131,7 +135,7 @@ class _Cascade:
             adversarial=state.points.only(state.broken).whole_if_small(),  # type: ignore[arg-type]
             certificate=certificate,
             checks=checks,
-            attacks=_tallies(runner),
+            attacks=tallies(runner),
             warnings=list(dict.fromkeys(flags + warnings)),
             classes=split.classes,
             curve=probes.accuracy_curve(runner, proved),
@@ -162,6 +166,8 @@ class _Cascade:
                 f"{rounded} examples are proved in exact arithmetic but broken by the rounding of "
                 f"{runner.judge.dtype}. They count as broken."
             )
+        if runner.threat.radius and probes.HUGE not in runner.state.stages:
+            caveats.append(f"Most checks for gradient masking cannot run at {runner.threat}.")
         lack = next(filter(None, gather(runner.guide.lack)), None)
         if lack and not any(check.flagged and check.name == "zero gradient" for check in checks):
             caveats.append(f"Some attacks had no gradient to follow, so they were weak. {lack}")
@@ -173,40 +179,5 @@ class _Cascade:
         for example in (state.broken & (state.distances < proved)).nonzero():
             runner.on_break(int(example), state.points[example][0])
 
-    def _attack(self, certified: Tensor, proved: Tensor, certificate: Certificate | None) -> bool:
-        """Run the effort's plan and the probes. Return whether a flag made the audit escalate."""
-        runner = self.runner
-        scheduler = Scheduler(runner, certified, certificate)
-        for move in FOR_RANDOM_MODELS if self.traits.random else PLANS[self.effort]:
-            scheduler.play(move)
-        probes.try_weak_attacks(runner, certified)
-        probes.try_other_radii(runner, proved)
-        probes.try_a_huge_radius(runner)
-        flags = [check.name for check in self._checks(certified) if check.flagged]
-        if flags and not self.traits.random:
-            note(
-                f"Signs of gradient masking ({', '.join(flags)}): every survivor gets every attack."
-            )
-            for move in ESCALATIONS[self.effort]:
-                scheduler.finish(move)
-        return bool(flags)
-
     def _checks(self, certified: Tensor) -> list[Check]:
         return masking_checks(self.runner, self.traits, certified)
-
-
-def _tallies(runner: AttackRunner) -> list[Tally]:
-    moves: dict[str, list[Stage]] = {}
-    for name, stage in runner.state.stages.items():
-        moves.setdefault(move_of(name), []).append(stage)
-    return [
-        Tally(
-            name,
-            tried=len(torch.cat([stage.examples for stage in stages]).unique()),
-            broke=sum(int(stage.broke.sum()) for stage in stages),
-            forward_passes=sum(stage.forward_passes for stage in stages),
-            backward_passes=sum(stage.backward_passes for stage in stages),
-        )
-        for name, stages in moves.items()
-        if any(len(stage.examples) for stage in stages)
-    ]

@@ -80,6 +80,7 @@ class Checkpoint:
             "threat": self.subject.threat.record(),
             "effort": self.effort,
             "seed": self.runner.seed,
+            "attacks": list(self.runner.joined),
             "stages": counts,
         }
         write_streamed(self.path, tensors, {"audit": to_json(header)})
@@ -148,6 +149,8 @@ class Checkpoint:
                 for name, now in (("effort", self.effort), ("seed", self.runner.seed))
                 if header[name] != now
             ]
+        if (before := header.get("attacks", [])) != (joined := list(self.runner.joined)):
+            others.append(f"other attacks ({before}, not {joined})")
         if others:
             raise InputError(
                 f"{self.path} holds the progress of an audit for {' and '.join(others)}. "

@@ -10,7 +10,7 @@ import torch
 
 from margrave.auditing import probes
 from margrave.auditing.inspection import SATURATED_MARGIN, Traits
-from margrave.auditing.plan import BLACK_BOX, RESTARTS, move_of
+from margrave.auditing.plan import BLACK_BOX, RESTARTS, attack_of
 from margrave.auditing.runner import AttackRunner
 from margrave.auditing.state import Stage
 
@@ -156,13 +156,13 @@ def _of_late_breaks(runner: AttackRunner) -> Iterator[Finding]:
             (stage.broke & (stage.margins_before > CLEAR_MISS * clean[stage.examples])).sum()
         )
 
-    for name, moves in (
+    for name, attacks in (
         ("one step wins", {probes.ONE_STEP}),
         ("noise wins", {probes.NOISE}),
         ("black box wins", BLACK_BOX),
         ("not converged", RESTARTS),
     ):
-        stages = [each for key, each in runner.state.stages.items() if move_of(key) in moves]
+        stages = [each for key, each in runner.state.stages.items() if attack_of(key) in attacks]
         if stages:
             tried = len(torch.cat([stage.examples for stage in stages]).unique())
             broke = sum(map(clear_breaks, stages))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from margrave.auditing.pictures import png_text
 from margrave.auditing.runner import AttackRunner
+from margrave.threats.additive import Additive
 from margrave.threats.threat import Threat
 
 SHOWN, FEATURES_SHOWN = 8, 6
@@ -22,14 +23,15 @@ def exhibits(runner: AttackRunner) -> list[dict[str, Any]]:
         runner.state.points[examples],
     )
     predictions = runner.judge.logits(points.to(runner.device)).argmax(1).tolist()
-    sizes = runner.threat.size(points - inputs).tolist()
+    additive = isinstance(runner.threat.kind, Additive)
+    sizes = runner.threat.size(points - inputs) if additive else runner.state.distances[examples]
     is_image = inputs.ndim == 4 and inputs.shape[1] in (1, 3)
     return [
         {
             "example": example,
             "label": int(runner.split.labels[example]),
             "prediction": predictions[row],
-            "size": sizes[row],
+            "size": float(sizes[row]),
             **(
                 _pictures(inputs[row], points[row].double(), runner.threat)
                 if is_image

@@ -12,6 +12,7 @@ from margrave.attacks.search import nearest_rivals
 from margrave.auditing.bpda import Surrogate, Watch, log_of_outputs
 from margrave.core.evaluation import to_model
 from margrave.core.outputs import Model, head_of, unsquashed_logits
+from margrave.threats.additive import Additive
 from margrave.threats.l2 import unit_length
 from margrave.threats.threat import Threat
 
@@ -65,8 +66,10 @@ def inspect(model: nn.Module, oracle: Oracle, inputs: Tensor, threat: Threat) ->
         return int((gradient.flatten(1) == 0).all(1).sum())
 
     dead_as_given = dead(oracle)
-    gains = outputs.new_empty(0) if random else _short_step_gains(oracle, inputs, outputs, threat)
-    steadiness = _steadiness(oracle, inputs, outputs, threat)
+    gains, steadiness = outputs.new_empty(0), 1.0
+    if isinstance(threat.kind, Additive):
+        gains = gains if random else _short_step_gains(oracle, inputs, outputs, threat)
+        steadiness = _steadiness(oracle, inputs, outputs, threat)
     head = head_of(model, to_model(inputs[:2], model))
     surrogate = Surrogate(model)
     if probabilities:

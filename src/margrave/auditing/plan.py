@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from margrave.attacks.apgd import APGD
+from margrave.attacks.base import Attack
 from margrave.attacks.fab import FAB
 from margrave.attacks.scheduled import GAMA, Alternating, Shrinking
-from margrave.attacks.search import Search, nearest_rivals
+from margrave.attacks.search import is_stepwise, nearest_rivals
 from margrave.attacks.square import Square
 from margrave.auditing.runner import AttackRunner, Start
 from margrave.auditing.state import Stage
@@ -19,18 +20,19 @@ from margrave.threats.threat import Effort
 
 SHORT = APGD(steps=10, loss="margin")
 MOST_RIVALS = 9
+SCOUT, RANKING = "Short APGD", "Short APGD on each rival"
 
 
 @dataclass(frozen=True)
 class PlannedAttack:
     """An attack in a plan. One that is not for ``everyone`` begins with the likeliest examples.
 
-    A ``sequel_of`` another move runs only if that one broke something. A targeted attack leaves
+    A ``sequel_of`` another attack runs only if that one broke something. A targeted attack leaves
     out the ``skipped`` nearest rivals.
     """
 
     name: str
-    attack: Search
+    attack: Attack
     everyone: bool = False
     start: Start = "random"
     sequel_of: "PlannedAttack | None" = None
@@ -82,13 +84,16 @@ FOR_RANDOM_MODELS = (
     PlannedAttack("APGD-CE", APGD(), everyone=True),
     PlannedAttack("APGD-DLR", APGD(loss="dlr"), everyone=True),
 )
-_MOVES = [move for plan in (*PLANS.values(), _STRONG, FOR_RANDOM_MODELS) for move in plan]
-BLACK_BOX = {move.name for move in _MOVES if isinstance(move.attack, Square)}
-RESTARTS = {move.name for move in _MOVES if move not in OPENING} - BLACK_BOX
+EVERY_ATTACK = [
+    planned for plan in (*PLANS.values(), _STRONG, FOR_RANDOM_MODELS) for planned in plan
+]
+NAMES = {SCOUT, RANKING, *(planned.name for planned in EVERY_ATTACK)}
+BLACK_BOX = {planned.name for planned in EVERY_ATTACK if isinstance(planned.attack, Square)}
+RESTARTS = {planned.name for planned in EVERY_ATTACK if planned not in OPENING} - BLACK_BOX
 
 
-def move_of(stage_name: str) -> str:
-    """Return the name of the move that a stage belongs to."""
+def attack_of(stage_name: str) -> str:
+    """Return the name of the attack that a stage belongs to."""
     return stage_name.partition(", ")[0]
 
 
@@ -98,7 +103,7 @@ def scout(runner: AttackRunner, certified: Tensor) -> Tensor:
     Return who was broken by then, which is the same in an audit that has been resumed.
     """
     examples = (runner.correct & ~certified).nonzero()[:, 0]
-    stage = runner.run("Short APGD", SHORT, examples, start="input")
+    stage = runner.run(SCOUT, SHORT, examples, start="input")
     return (~runner.correct).index_fill(0, stage.examples[stage.broke], True)
 
 
@@ -131,7 +136,7 @@ class Scheduler:
         self.rivals = _open_rivals(runner, ~scout(runner, certified) & ~certified, certificate)
 
         examples, targets = self._aim(self.survivors.nonzero()[:, 0], MOST_RIVALS)
-        stage = runner.run("Short APGD on each rival", SHORT, examples, targets=targets)
+        stage = runner.run(RANKING, SHORT, examples, targets=targets)
         # From here on, rivals are in the order of how near this short attack came to them.
         reached = torch.full(self.rivals.shape, torch.inf, dtype=torch.float64)
         jobs, places = (self.rivals[stage.examples] == stage.targets[:, None]).nonzero().T
@@ -142,12 +147,14 @@ class Scheduler:
     def survivors(self) -> Tensor:
         return ~self.runner.state.broken & ~self.certified
 
-    def play(self, move: PlannedAttack) -> None:
+    def play(self, planned: PlannedAttack) -> None:
         """Attack everyone, or else ever wider bands of the likeliest until one yields nothing."""
-        if move.everyone:
-            self.finish(move)
+        if planned.everyone:
+            self.finish(planned)
             return
-        if move.sequel_of and not self._stages(move.sequel_of)[0].broke.any():
+        if planned.sequel_of and not any(
+            stage.broke.any() for stage in self._stages(planned.sequel_of)[:1]
+        ):
             return
         survivors = self.survivors
         total = int(survivors.sum())
@@ -157,26 +164,28 @@ class Scheduler:
         examples = torch.cat([examples, self.runner.sample(others, min(math.ceil(total / 30), 32))])
         tried = 0
         for band in count(1):
-            stage = self._run(f"{move.name}, band {band}", move, examples)
+            stage = self._run(f"{planned.name}, band {band}", planned, examples)
             if not stage.broke.any():
                 return
             tried += len(stage.examples.unique())
-            examples = self._likeliest(self._untried(move), tried)
+            examples = self._likeliest(self._untried(planned), tried)
 
-    def finish(self, move: PlannedAttack) -> None:
-        """Attack every survivor that this move has not yet tried."""
-        if not move.sequel_of or any(stage.broke.any() for stage in self._stages(move.sequel_of)):
-            self._run(move.name, move, self._untried(move).nonzero()[:, 0])
+    def finish(self, planned: PlannedAttack) -> None:
+        """Attack every survivor that this attack has not yet tried."""
+        if not planned.sequel_of or any(
+            stage.broke.any() for stage in self._stages(planned.sequel_of)
+        ):
+            self._run(planned.name, planned, self._untried(planned).nonzero()[:, 0])
 
-    def _untried(self, move: PlannedAttack) -> Tensor:
+    def _untried(self, planned: PlannedAttack) -> Tensor:
         untried = self.survivors
-        for stage in self._stages(move):
+        for stage in self._stages(planned):
             untried[stage.examples] = False
         return untried
 
-    def _stages(self, move: PlannedAttack) -> list[Stage]:
+    def _stages(self, planned: PlannedAttack) -> list[Stage]:
         stages = self.runner.state.stages
-        return [stage for name, stage in stages.items() if move_of(name) == move.name]
+        return [stage for name, stage in stages.items() if attack_of(name) == planned.name]
 
     def _likeliest(self, among: Tensor, most: int) -> Tensor:
         """Rank by the margin left, both as it is and as a share of the clean margin."""
@@ -190,8 +199,8 @@ class Scheduler:
         targets = self.rivals[examples, skipped : skipped + most]
         return examples[:, None].expand_as(targets)[targets >= 0], targets[targets >= 0]
 
-    def _run(self, name: str, move: PlannedAttack, examples: Tensor) -> Stage:
+    def _run(self, name: str, planned: PlannedAttack, examples: Tensor) -> Stage:
         targets = None
-        if move.attack.targets:
-            examples, targets = self._aim(examples, move.attack.targets, move.skipped)
-        return self.runner.run(name, move.attack, examples, targets=targets, start=move.start)
+        if is_stepwise(planned.attack) and planned.attack.targets:
+            examples, targets = self._aim(examples, planned.attack.targets, planned.skipped)
+        return self.runner.run(name, planned.attack, examples, targets=targets, start=planned.start)

@@ -52,11 +52,16 @@ class Points:
             ) from error
         self._slots[example] = slot
 
-    def __getitem__(self, examples: Tensor) -> Tensor:
+    def unmoved(self, examples: Tensor) -> Tensor:
+        """Return a copy of the inputs in the type of the points, kept inside the box."""
         inputs = self.split.batch(examples)[0].cpu()
         points = inputs.to(self.dtype).contiguous()
         if torch.promote_types(inputs.dtype, self.dtype) != self.dtype:
             points = points.clamp(*self.threat.inner_limits(points))
+        return points
+
+    def __getitem__(self, examples: Tensor) -> Tensor:
+        points = self.unmoved(examples)
         for point, example in zip(points, examples.tolist(), strict=True):
             if example in self._slots:
                 read_into(point, self._file, self._slots[example] * self._width)
@@ -101,14 +106,3 @@ class BuiltOnUse:
 
     def __set__(self, owner: object, value: Tensor | Points) -> None:
         vars(owner)[self.name] = value
-
-
-def distances(points: Tensor, inputs: Tensor, threat: Threat) -> Tensor:
-    """Measure how far each point is from its input, in float64; ∞ for one outside the box.
-
-    An input may pass an end of the box that its own type cannot hold, and may then stay there.
-    """
-    low, high = threat.inner_limits(points)
-    allowed = points.isfinite() & ((points >= low) & (points <= high) | (points == inputs))
-    sizes = threat.size(points.double() - inputs).maximum(threat.size(points - inputs))
-    return sizes.where(allowed.flatten(1).all(1), torch.inf)

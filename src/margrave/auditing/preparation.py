@@ -1,15 +1,19 @@
 """From a model and examples to a runner that is ready to run."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from margrave.attacks.base import Attack
+from margrave.attacks.driver import distances
 from margrave.attacks.losses import margins
 from margrave.attacks.oracle import Oracle
+from margrave.auditing.attacking import joining
 from margrave.auditing.batching import by_batch, fitting_batch_size, fitting_wave, shrink
 from margrave.auditing.inspection import Traits, inspect
-from margrave.auditing.points import Points, distances
+from margrave.auditing.points import Points
 from margrave.auditing.runner import AttackRunner
 from margrave.auditing.state import Clean, State
 from margrave.auditing.tensor_files import row_slices
@@ -18,6 +22,7 @@ from margrave.core.devices import in_smaller_batches, seed_model
 from margrave.core.errors import InputError
 from margrave.core.evaluation import count_classes, logits_of, placement, to_model
 from margrave.data.split import Split
+from margrave.threats.additive import Additive
 from margrave.threats.threat import Effort, Threat
 
 # The model is inspected on this many examples, or on as few as the least where they are large.
@@ -32,8 +37,10 @@ def prepare(
     effort: Effort,
     seed: int,
     batch_size: int | None,
+    attacks: Sequence[Attack] = (),
 ) -> tuple[AttackRunner, Traits]:
     """Check the input, inspect the model, and classify the clean examples."""
+    joined = joining(attacks, threat)
     device, dtype = placement(model)
     points = Points(split, threat, _type_of_points(split, threat, dtype))
     first = points[torch.tensor([0])].to(device)
@@ -65,7 +72,8 @@ def prepare(
     state = State.at_first(points, clean, correct)
     wave = min(gather(fitting_wave(judge.batch_size or 1, first))) * world_size()
     found = Clean(classes, predictions, correct, clean)
-    return AttackRunner(split, threat, judge, guide, found, state, seed, device, wave), traits
+    runner = AttackRunner(split, threat, judge, guide, found, state, seed, device, wave, joined)
+    return runner, traits
 
 
 def _type_of_points(split: Split, threat: Threat, dtype: torch.dtype | None) -> torch.dtype:
@@ -80,7 +88,7 @@ def _type_of_points(split: Split, threat: Threat, dtype: torch.dtype | None) -> 
     for part in row_slices((len(split), *split.input_shape), given):
         inputs = split.batch(part)[0]
         threat.check(inputs)
-        if dtype != wide:
+        if dtype != wide and isinstance(threat.kind, Additive):
             rounded = inputs.to(dtype)
             nearest = rounded.clamp(*threat.inner_limits(rounded))
             if not (distances(nearest, inputs, threat) <= threat.radius / 2).all():

@@ -11,6 +11,7 @@ from margrave.auditing.runner import AttackRunner
 
 ONE_STEP, NOISE, PLAIN = "FGSM", "Random noise", "Plain PGD"
 SWEEP, HUGE = "Other radii", "A huge radius"
+NAMES = {ONE_STEP, NOISE, PLAIN, SWEEP, HUGE}
 FACTORS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 4.0)
 SAMPLE = 128
 
@@ -56,7 +57,8 @@ def accuracy_curve(runner: AttackRunner, proved: Tensor) -> list[tuple[float, fl
     state, threat, total = runner.state, runner.threat, len(runner.correct)
     curve = [(0.0, int(runner.correct.sum()) / total)]
     if SWEEP not in state.stages:
-        return curve
+        exact = (threat.radius, int((~state.broken).sum()) / total)
+        return [*curve, exact] if threat.radius else curve
     sampled = torch.zeros_like(state.broken).index_fill(0, state.stages[SWEEP].examples, True)
     for factor in FACTORS:
         radius = factor * threat.radius

@@ -1,21 +1,24 @@
-"""Stages of attack, and the one place where a candidate becomes a break."""
+"""Runs an audit's attacks in resumable stages, and keeps the breaks that are confirmed."""
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from margrave.attacks.base import Attack, supports
+from margrave.attacks.driver import confirm, distances, propose, replay
 from margrave.attacks.losses import margins
 from margrave.attacks.oracle import Oracle
-from margrave.attacks.search import Search, SearchState
+from margrave.attacks.search import Search, SearchState, is_stepwise
 from margrave.auditing.batching import by_batch, shrink
-from margrave.auditing.points import distances
 from margrave.auditing.state import Clean, Stage, State
 from margrave.core.collectives import gather, share
 from margrave.core.devices import in_smaller_batches, is_out_of_memory, seed_model
+from margrave.core.evaluation import judging
 from margrave.core.interrupts import uninterrupted
 from margrave.core.progress import progress
 from margrave.data.split import Split
@@ -24,12 +27,18 @@ from margrave.threats.threat import Threat
 Start = Literal["random", "input", "best"]
 
 
-class Outcome(NamedTuple):
-    jobs: Tensor
+class Found(NamedTuple):
+    """What an attack made of its jobs. ``distances`` are ∞ but for confirmed wrong answers."""
+
     points: Tensor
     margins: Tensor
     target_margins: Tensor
     distances: Tensor
+
+
+class Outcome(NamedTuple):
+    jobs: Tensor
+    found: Found
     forward_passes: int
     backward_passes: int
 
@@ -48,8 +57,10 @@ class _WatchedSearch(SearchState):
 class AttackRunner:
     """Runs named stages, each once. All processes hold the same state between waves.
 
-    ``judge`` calls the model as it is, and ``guide`` its surrogate. A wave has at most ``wave``
-    jobs. ``on_break`` hears of each wrong answer, and ``on_wave`` of each finished wave.
+    A job is one example with a target and a radius, and a wave is up to ``wave`` jobs that are
+    attacked together. ``judge`` calls the model as it is, and ``guide`` its surrogate. ``joined``
+    names the attacks beyond the effort's plan. ``on_break`` is called with each wrong answer, and
+    ``on_wave`` after each wave.
     """
 
     split: Split
@@ -61,6 +72,7 @@ class AttackRunner:
     seed: int
     device: torch.device
     wave: int
+    joined: dict[str, Attack] = field(default_factory=dict)
     on_break: Callable[[int, Tensor], None] = lambda example, point: None
     on_wave: Callable[[], None] = lambda: None
 
@@ -88,7 +100,7 @@ class AttackRunner:
     def run(
         self,
         name: str,
-        attack: Search,
+        attack: Attack,
         examples: Tensor,
         *,
         targets: Tensor | None = None,
@@ -99,8 +111,11 @@ class AttackRunner:
         """Attack the jobs, or take up the stage of this name where it stopped.
 
         Without ``radii`` the aim is a break at the threat, and an example's jobs end with its
-        first. An ``unaided`` attack sees the model and not its surrogate.
+        first. An ``unaided`` attack sees the model and not its surrogate. An attack that does not
+        support the threat gets no jobs, and one that is not stepwise takes none of the options.
         """
+        if not supports(attack, self.threat):
+            return self._new_stage(examples[:0], None, None)
         stage = self.state.stages.setdefault(name, self._new_stage(examples, targets, radii))
         oracle, first = self.judge if unaided else self.guide, stage.done
         count, shown = len(stage.examples), float(first)
@@ -112,18 +127,22 @@ class AttackRunner:
 
         def wave(part: slice) -> tuple[int, list[Outcome]]:
             jobs = torch.arange(first + part.start, first + part.stop)
-            step = len(jobs) / (attack.length + 1)
+            step = len(jobs) / (getattr(attack, "length", 0) + 1)
             show(stage.done)
             if radii is None:
                 jobs = jobs[~self.state.broken[stage.examples[jobs]]]
             jobs = jobs[share(len(jobs))]
 
-            def work() -> Outcome:
+            def work() -> Found:
+                seed_model(self.device, self._seed_for(name) + int(jobs[0]))
+                if not is_stepwise(attack):
+                    return self._call(attack, name, stage.examples[jobs])
                 together = radii is None
-                hunt = self._hunt(name, oracle, jobs, start, together, lambda: show(shown + step))
-                return self._attack(attack, hunt, jobs, stage)
+                batch = self._batch(name, oracle, jobs, start, together, lambda: show(shown + step))
+                return self._search(attack, batch, stage.examples[jobs])
 
-            return first + part.stop, _gathered(work if len(jobs) else None)
+            mine = partial(self._attack, work, jobs) if len(jobs) else None
+            return first + part.stop, _gathered(mine)
 
         with progress(f"Audit: {name}", count, first) as advance:
             waves = in_smaller_batches(wave, count - first, self.wave, on_halving=self._shrink)
@@ -136,16 +155,10 @@ class AttackRunner:
                 self.on_wave()
         return stage
 
-    def confirm(self, examples: Tensor, points: Tensor) -> Tensor:
+    def confirm(self, examples: Tensor, points: Tensor, parameters: Tensor | None = None) -> Tensor:
         """Measure each point that is finite, in the box and misclassified; the rest get ∞."""
-        labels = self.split.labels[examples].to(self.device)
-        logits = self.judge.logits(points)
-        wrong = (logits.argmax(1) != labels) & ~logits.isnan().any(1)
-        # Rounding depends on the batch, so a narrow break must also hold on its own.
-        narrow = margins(logits, labels) > -self.judge.tolerance(logits, points.dtype)
-        for row in (wrong & narrow).nonzero()[:, 0].tolist():
-            wrong[row] = self.judge.logits(points[row][None])[0].argmax() != labels[row]
-        return distances(points, self.inputs(examples), self.threat).where(wrong, torch.inf).cpu()
+        inputs, labels = (each.to(self.device) for each in self.split.batch(examples))
+        return confirm(self.judge, points, inputs, labels, self.threat, parameters).cpu()
 
     def _shrink(self, wave: int) -> None:
         self.wave = wave
@@ -167,7 +180,7 @@ class AttackRunner:
             torch.zeros(len(examples), dtype=torch.bool),
         )
 
-    def _hunt(
+    def _batch(
         self,
         name: str,
         oracle: Oracle,
@@ -184,7 +197,6 @@ class AttackRunner:
         starts = None if start == "random" else region.centres
         if start == "best":
             starts = self.state.points[examples].to(self.device).clamp(region.low, region.high)
-        seed_model(self.device, seed + int(jobs[0]))
         return _WatchedSearch(
             tick,
             oracle,
@@ -197,34 +209,56 @@ class AttackRunner:
             starts=starts,
         )
 
-    def _attack(self, attack: Search, hunt: SearchState, jobs: Tensor, stage: Stage) -> Outcome:
+    def _attack(self, work: Callable[[], Found], jobs: Tensor) -> Outcome:
         for oracle in (self.judge, self.guide):
             oracle.forward_passes = oracle.backward_passes = 0
-        attack.search(hunt)
-        sizes = torch.full((len(jobs),), torch.inf, dtype=torch.float64)
-        claimed = (hunt.margins <= 0).nonzero()[:, 0].cpu()
-        if len(claimed):
-            points = hunt.points[claimed.to(self.device)]
-            sizes[claimed] = self.confirm(stage.examples[jobs[claimed]], points)
+        points, *figures = (each.cpu() for each in work())
         return Outcome(
             jobs,
-            hunt.points.cpu(),
-            hunt.margins.cpu().double(),
-            hunt.target_margins.cpu().double(),
-            sizes,
+            Found(points, *(each.double() for each in figures)),
             self.judge.forward_passes + self.guide.forward_passes,
             self.judge.backward_passes + self.guide.backward_passes,
         )
 
+    def _search(self, attack: Search, batch: SearchState, examples: Tensor) -> Found:
+        attack.search(batch)
+        sizes = torch.full((len(examples),), torch.inf, dtype=torch.float64)
+        claimed = (batch.margins <= 0).nonzero()[:, 0].cpu()
+        if len(claimed):
+            sizes[claimed] = self.confirm(examples[claimed], batch.points[claimed.to(self.device)])
+        return Found(batch.points, batch.margins, batch.target_margins, sizes)
+
+    def _call(self, attack: Attack, name: str, examples: Tensor) -> Found:
+        """Give any attack the model itself, a batch at a time, and recheck all that it returns."""
+        model, threat, dtype = (
+            cast(nn.Module, self.judge.model),
+            self.threat,
+            self.state.points.dtype,
+        )
+        parts = []
+        for some in examples.split(self.judge.batch_size or len(examples)):
+            inputs, labels = (each.to(self.device) for each in self.split.batch(some))
+            # The attack may write in place, so it gets copies and the buffers are put back.
+            given = self.state.points.unmoved(some).to(self.device), labels.clone()
+            generator = torch.Generator().manual_seed(self._seed_for(name) + int(some[0]))
+            with judging(model), torch.enable_grad(), self.judge.counting():
+                found = propose(attack, model, *given, threat, generator)
+            found = replay(found, inputs, threat, dtype)
+            outside = distances(found.points, inputs, threat, found.parameters) > threat.radius
+            left = margins(self.guide.logits(found.points), labels).masked_fill(outside, torch.inf)
+            sizes = self.confirm(some, found.points, found.parameters)
+            parts.append((found.points, left, torch.full_like(sizes, torch.inf), sizes))
+        return Found(*map(torch.cat, zip(*parts, strict=True)))
+
     def _absorb(self, stage: Stage, outcome: Outcome, *, comparable: bool) -> None:
-        state, jobs, radius = self.state, outcome.jobs, self.threat.radius
-        stage.margins[jobs], stage.target_margins[jobs] = outcome.margins, outcome.target_margins
-        stage.fell[jobs] = outcome.distances <= stage.radii[jobs]
+        state, jobs, found, radius = self.state, outcome.jobs, outcome.found, self.threat.radius
+        stage.margins[jobs], stage.target_margins[jobs] = found.margins, found.target_margins
+        stage.fell[jobs] = found.distances <= stage.radii[jobs]
         for job, point, margin, distance in zip(
             jobs.tolist(),
-            outcome.points,
-            outcome.margins.tolist(),
-            outcome.distances.tolist(),
+            found.points,
+            found.margins.tolist(),
+            found.distances.tolist(),
             strict=True,
         ):
             example = int(stage.examples[job])

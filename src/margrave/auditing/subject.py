@@ -41,4 +41,5 @@ def threat_differences(earlier: Threat, now: Threat) -> list[str]:
         parts.append(f"its box differs: {box_name(earlier.box)}")
     if earlier.scale != now.scale:
         parts.append("its scale differs")
-    return [f"another threat ({'; '.join(parts)})"] if parts else []
+    # A threat that differs in a field not named above is another threat too.
+    return [f"another threat ({'; '.join(parts) or earlier})"] if earlier != now else []

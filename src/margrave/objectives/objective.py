@@ -11,6 +11,7 @@ from pydantic import PositiveInt
 from torch import Generator, Tensor, nn
 
 from margrave.attacks.base import Attack
+from margrave.attacks.driver import suited
 from margrave.attacks.pgd import PGD
 from margrave.core.caching import weights_for_one_step
 from margrave.core.errors import InputError, warn
@@ -156,4 +157,5 @@ def default_objective(model: nn.Module, threat: Threat) -> Objective:
     constrained = any(isinstance(module, Constrained) for module in model.modules())
     if constrained and isinstance(threat.kind, L2):
         return Objective([Fit(margin="fixed", offset=0.25, temperature=0.2)])
-    return Objective([Fit(on="adversarial", temperature=0.2 if constrained else 1.0)], PGD())
+    fit = Fit(on="adversarial", temperature=0.2 if constrained else 1.0)
+    return Objective([fit], suited(threat, PGD()))

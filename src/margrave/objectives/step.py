@@ -8,9 +8,9 @@ from typing import Protocol
 from torch import Generator, Tensor, nn
 
 from margrave.attacks.base import Attack
+from margrave.attacks.driver import propose
 from margrave.core.caching import constant_weights
 from margrave.core.errors import InputError
-from margrave.core.evaluation import evaluation_mode
 from margrave.core.outputs import unsquashed_logits
 from margrave.core.registry import Registry
 from margrave.estimates import Estimate
@@ -65,9 +65,9 @@ class Step:
     def adversarial_inputs(self) -> Tensor:
         if self.adversary is None:
             raise InputError("A term needs adversarial inputs, but the objective has no adversary.")
-        with evaluation_mode(self.model), constant_weights():
-            found = self.adversary(
-                self.model, self.inputs, self.labels, self.threat, generator=self.generator
+        with constant_weights():
+            found = propose(
+                self.adversary, self.model, self.inputs, self.labels, self.threat, self.generator
             )
         self.log("attack_steps", found.steps.float().mean())
         if describe := getattr(self.adversary, "describe", None):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Generator, Tensor, nn
 
+from margrave.attacks.driver import find_breaks, suited
 from margrave.attacks.pgd import PGD
 from margrave.core import collectives
 from margrave.core.evaluation import judging, logits_of, to_model
@@ -27,7 +28,7 @@ def validate(
     attacked_examples: int,
 ) -> dict[str, float]:
     """Return the clean accuracy, and the estimated and attacked ones where they are asked for."""
-    generator = Generator().manual_seed(0)
+    generator, attack = Generator().manual_seed(0), suited(threat, FULL_ATTACK)
 
     def clean_and_estimated(inputs: Tensor, labels: Tensor) -> Tensor:
         with torch.no_grad():
@@ -36,10 +37,9 @@ def validate(
         return torch.stack([each.argmax(1) == labels for each in (logits, logits + reach)])
 
     def survives(inputs: Tensor, labels: Tensor) -> Tensor:
-        found = FULL_ATTACK(model, inputs, labels, threat, generator=generator).points
+        broken = find_breaks(attack, model, inputs, labels, threat, generator)
         with torch.no_grad():
-            clean, attacked = (logits_of(model, each).argmax(1) for each in (inputs, found))
-        return ((clean == labels) & (attacked == labels))[None]
+            return ((logits_of(model, inputs).argmax(1) == labels) & ~broken)[None]
 
     with judging(model):
         with torch.no_grad():

@@ -1,0 +1,89 @@
+"""The attacking half of an audit: the plan, the attacks that join it, the probes and the tally."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from margrave.attacks.base import Attack, check_support, name_of, supports
+from margrave.attacks.driver import made_for
+from margrave.auditing import plan, probes, soundness
+from margrave.auditing.checks import masking_checks
+from margrave.auditing.inspection import Traits
+from margrave.auditing.record import Tally
+from margrave.auditing.runner import AttackRunner
+from margrave.auditing.state import Stage
+from margrave.certificates.record import Certificate
+from margrave.core.errors import InputError
+from margrave.core.progress import note
+from margrave.threats.threat import Effort, Threat
+
+
+def joining(given: Sequence[Attack], threat: Threat) -> dict[str, Attack]:
+    """Name the attacks that join the plan: those made for the threat, and then the user's."""
+    if not isinstance(given, list | tuple) or any(
+        isinstance(each, type) or not callable(each) for each in given
+    ):
+        raise InputError(f"attacks= must be a list of attacks, such as [PGD()], not {given!r}.")
+    planned = {type(each.attack) for each in plan.EVERY_ATTACK}
+    attacks = [*(each for each in made_for(threat) if type(each) not in planned), *given]
+    if not attacks and not supports(plan.SHORT, threat):
+        raise InputError(f"No attack supports the threat {threat.norm!r}. Give one in attacks=.")
+    # A name is the key of a stage, so one that is taken would inherit another attack's progress.
+    taken = {*plan.NAMES, *probes.NAMES, soundness.INSIDE}
+    named: dict[str, Attack] = {}
+    for attack in attacks:
+        check_support(attack, threat)
+        names = _numbered(name_of(attack).replace(", ", " "))
+        named[next(each for each in names if each not in taken and each not in named)] = attack
+    return named
+
+
+def _numbered(name: str) -> Iterator[str]:
+    return (name if number == 1 else f"{name} ({number})" for number in count(1))
+
+
+def run_attacks(
+    runner: AttackRunner,
+    traits: Traits,
+    effort: Effort,
+    certified: Tensor,
+    proved: Tensor,
+    certificate: Certificate | None,
+) -> bool:
+    """Run the effort's plan and the probes. Return whether a flag made the audit escalate."""
+    scheduler = plan.Scheduler(runner, certified, certificate)
+    for planned in plan.FOR_RANDOM_MODELS if traits.random else plan.PLANS[effort]:
+        scheduler.play(planned)
+    for name, attack in runner.joined.items():
+        scheduler.finish(plan.PlannedAttack(name, attack))
+    if not supports(plan.SHORT, runner.threat):
+        return False
+    probes.try_weak_attacks(runner, certified)
+    probes.try_other_radii(runner, proved)
+    probes.try_a_huge_radius(runner)
+    flags = [check.name for check in masking_checks(runner, traits, certified) if check.flagged]
+    if flags and not traits.random:
+        note(f"Signs of gradient masking ({', '.join(flags)}): every survivor gets every attack.")
+        for planned in plan.ESCALATIONS[effort]:
+            scheduler.finish(planned)
+    return bool(flags)
+
+
+def tallies(runner: AttackRunner) -> list[Tally]:
+    """Sum up each attack that tried an example. One that joined the plan is always listed."""
+    attacks: dict[str, list[Stage]] = {}
+    for name, stage in runner.state.stages.items():
+        attacks.setdefault(plan.attack_of(name), []).append(stage)
+    return [
+        Tally(
+            name,
+            tried=len(torch.cat([stage.examples for stage in stages]).unique()),
+            broke=sum(int(stage.broke.sum()) for stage in stages),
+            forward_passes=sum(stage.forward_passes for stage in stages),
+            backward_passes=sum(stage.backward_passes for stage in stages),
+        )
+        for name, stages in attacks.items()
+        if name in runner.joined or any(len(stage.examples) for stage in stages)
+    ]
