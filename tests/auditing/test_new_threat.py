@@ -81,7 +81,8 @@ def test_training_against_it_makes_a_model_robust(threat, dimmer, tmp_path):
     model.weight.data = torch.tensor([[0.0, 0], [4, 4]])
     model.bias.data = torch.tensor([0, -3.88])
     before = mg.audit(model, (inputs, labels), threat)
-    mg.train(model, (inputs, labels), threat, epochs=30, learning_rate=0.3, out=tmp_path / "run")
+    options = {"optimizer": torch.optim.Adam(model.parameters(), 0.5), "batch_size": 64}
+    mg.train(model, (inputs, labels), threat, epochs=12, out=tmp_path / "run", **options)
     assert (before.clean_accuracy, before.attacked_accuracy) == (1, 0)
     assert mg.audit(model, (inputs, labels), threat).attacked_accuracy == 1
     assert "validation_attacked_accuracy" in (tmp_path / "run" / "metrics.jsonl").read_text()

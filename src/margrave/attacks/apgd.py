@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from pydantic import NonNegativeInt, PositiveInt
 
 from margrave.attacks.base import ATTACKS
 from margrave.attacks.losses import LOSSES, Loss, lead_of, targeted_dlr
 from margrave.attacks.search import Search, SearchState
 from margrave.attacks.transfers import copy_rows
-from margrave.core.checks import check_choice, check_count
 from margrave.core.errors import InputError
+from margrave.core.settings import checked
 from margrave.core.tensors import per_example
 
 MOMENTUM = 0.25
@@ -28,18 +29,16 @@ def review_gaps(steps: int) -> dict[int, int]:
 
 
 @ATTACKS.register("apgd")
+@checked
 @dataclass(kw_only=True)
 class APGD(Search):
     """Auto-PGD (Croce and Hein, 2020). ``APGD(loss="dlr", targets=9)`` is their APGD-T."""
 
-    steps: int = 100
+    steps: PositiveInt = 100
     loss: Literal["ce", "dlr", "margin"] = "ce"
-    targets: int = 0
+    targets: NonNegativeInt = 0
 
     def __post_init__(self) -> None:
-        check_count("steps", self.steps, 1)
-        check_count("targets", self.targets)
-        check_choice("attack loss", self.loss, LOSSES)
         if self.targets and self.loss == "ce":
             raise InputError('With targets, the loss must be "dlr" or "margin".')
 

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
 from margrave.attacks.base import ATTACKS
 from margrave.attacks.losses import lead_of
 from margrave.attacks.search import Search, SearchState
-from margrave.core.checks import check_count
+from margrave.core.settings import checked
 from margrave.threats.kind import Kind
 from margrave.threats.l2 import L2
 from margrave.threats.linf import Linf
@@ -45,6 +46,7 @@ def shortest_move(slope: Tensor, height: Tensor, down: Tensor, up: Tensor, kind:
 
 
 @ATTACKS.register("fab")
+@checked
 @dataclass(kw_only=True)
 class FAB(Search):
     """FAB-T (Croce and Hein, 2020): walk along the linearised boundary towards the input.
@@ -52,13 +54,9 @@ class FAB(Search):
     Its points roam outside the ball, so it can break examples whose gradients vanish inside.
     """
 
-    steps: int = 100
-    targets: int = 9
+    steps: PositiveInt = 100
+    targets: PositiveInt = 9
     kinds = tuple(HEADINGS)
-
-    def __post_init__(self) -> None:
-        check_count("steps", self.steps, 1)
-        check_count("targets", self.targets, 1)
 
     def search(self, batch: SearchState) -> None:
         assert batch.targets is not None

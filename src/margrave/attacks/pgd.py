@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Generator, Tensor
 
 from margrave.attacks.base import ATTACKS, Candidates, RegionAttack
@@ -15,8 +16,8 @@ from margrave.attacks.batch import ActiveBatch, ascend
 from margrave.attacks.losses import LOSSES, cross_entropy, divergence_from, guided
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.transfers import copy_rows
-from margrave.core.checks import check_choice, check_count
 from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.settings import Share, checked
 from margrave.threats.additive import Region
 
 Start = Literal["uniform", "gaussian", "corner", "none"]
@@ -48,6 +49,7 @@ class EarlyStop(ActiveBatch):
 
 
 @ATTACKS.register("pgd")
+@checked
 @dataclass(kw_only=True)
 class PGD(RegionAttack):
     """Projected gradient steps (Madry et al., 2018); the last point is returned.
@@ -61,32 +63,25 @@ class PGD(RegionAttack):
     of the run, τ from then on). Such points are weak on purpose: never measure accuracy on them.
     """
 
-    steps: int = 10
-    step_size: float | None = None
+    steps: NonNegativeInt = 10
+    step_size: PositiveFloat | None = None
     loss: Literal["ce", "kl", "margin", "dlr"] = "ce"
     start: Start | None = None
-    noise: float = 0.0
-    stop_after: int | Sequence[tuple[float, int]] | None = None
+    noise: NonNegativeFloat = 0.0
+    stop_after: NonNegativeInt | Sequence[tuple[float, NonNegativeInt]] | None = None
 
     def __post_init__(self) -> None:
-        check_count("steps", self.steps)
-        check_choice("attack loss", self.loss, [*LOSSES, "kl"])
-        if self.start is not None:
-            check_choice("start", self.start, get_args(Start))
         if (self.loss, self.start) == ("kl", "none"):
             raise InputError('The loss "kl" has no gradient at the input; use start="gaussian".')
-        if not self.noise >= 0:
-            raise InputError(f"noise must be 0 or more, not {self.noise}.")
-        if self.step_size is not None and not self.step_size > 0:
-            raise InputError(f"step_size must be above 0, not {self.step_size}.")
         if self.step_size is not None and 0 < self.steps * self.step_size < 1 - 1e-9:
             warnings.warn(
                 f"{self.steps} steps of {self.step_size:g} times the radius cannot reach the edge "
                 "of the ball. step_size is a share of the radius, not a distance.",
                 MargraveWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
-        self._check_stop_after()
+        if isinstance(self.stop_after, Sequence):
+            _check_schedule(self.stop_after)
 
     def at(self, fraction: float) -> "PGD":
         """Return the attack with the τ that holds at this fraction of the run."""
@@ -121,26 +116,14 @@ class PGD(RegionAttack):
             return self.stop_after
         return [tau for begin, tau in self.stop_after if begin <= fraction + 1e-12][-1]
 
-    def _check_stop_after(self) -> None:
-        if not isinstance(self.stop_after, Sequence):
-            if self.stop_after is not None:
-                check_count("stop_after", self.stop_after)
-            return
-        pairs = all(isinstance(each, Sequence) and len(each) == 2 for each in self.stop_after)
-        begins = [begin for begin, _ in self.stop_after] if pairs else []
-        if (
-            not begins
-            or begins[0] != 0
-            or begins[-1] > 1
-            or any(a >= b for a, b in pairwise(begins))
-        ):
-            raise InputError(
-                "A stop_after schedule lists (fraction of the run, steps) pairs whose fractions "
-                "start at 0 and rise to at most 1, such as [(0, 0), (0.5, 1)]; "
-                f"got {self.stop_after}."
-            )
-        for _, tau in self.stop_after:
-            check_count("stop_after", tau)
+
+def _check_schedule(pairs: Sequence[tuple[float, int]]) -> None:
+    begins = [begin for begin, _ in pairs]
+    if begins[:1] != [0] or begins[-1] > 1 or any(a >= b for a, b in pairwise(begins)):
+        raise InputError(
+            "A stop_after schedule lists (fraction of the run, steps) pairs whose fractions "
+            f"start at 0 and rise to at most 1, such as [(0, 0), (0.5, 1)]; got {pairs}."
+        )
 
 
 @ATTACKS.register("fgsm")
@@ -151,10 +134,11 @@ class FGSM(RegionAttack):
     def run(
         self, oracle: Oracle, region: Region, labels: Tensor, generator: Generator
     ) -> Candidates:
-        return PGD(steps=1, step_size=1.0, start="none").run(oracle, region, labels, generator)
+        return ascend(ActiveBatch(oracle, region, labels), region.centres, [(cross_entropy, 1.0)])
 
 
 @ATTACKS.register("guided")
+@checked
 @dataclass(kw_only=True)
 class Guided(RegionAttack):
     """The one-step attack of guided adversarial training (Sriramanan et al., 2020).
@@ -163,16 +147,9 @@ class Guided(RegionAttack):
     cross-entropy. Every second call adds ``weight`` times ‖p(x') - p(x)‖² to that loss.
     """
 
-    weight: float = 10.0
-    start_size: float = 0.5
+    weight: NonNegativeFloat = 10.0
+    start_size: Share = 0.5
     _calls: int = field(default=0, init=False, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        if not (self.weight >= 0 and 0 <= self.start_size <= 1):
-            raise InputError(
-                "weight must be 0 or more and start_size from 0 to 1; "
-                f"got {self.weight} and {self.start_size}."
-            )
 
     def run(
         self, oracle: Oracle, region: Region, labels: Tensor, generator: Generator

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 
+from pydantic import NonNegativeFloat, PositiveInt
+
 from margrave.attacks.base import ATTACKS
 from margrave.attacks.batch import ActiveBatch, ascend
 from margrave.attacks.losses import cross_entropy, dlr, guided, lead_of, margin, probability_margin
 from margrave.attacks.search import Search, SearchState
-from margrave.core.checks import check_count
-from margrave.core.errors import InputError
+from margrave.core.settings import checked
 
 
 @ATTACKS.register("gama")
+@checked
 @dataclass(kw_only=True)
 class GAMA(Search):
     """The guided margin attack (Sriramanan et al., 2020).
@@ -19,13 +21,8 @@ class GAMA(Search):
     ``weight`` to 0 over the first quarter of the steps.
     """
 
-    steps: int = 100
-    weight: float = 50.0
-
-    def __post_init__(self) -> None:
-        check_count("steps", self.steps, 1)
-        if not self.weight >= 0:
-            raise InputError(f"weight must be 0 or more, not {self.weight}.")
+    steps: PositiveInt = 100
+    weight: NonNegativeFloat = 50.0
 
     def search(self, batch: SearchState) -> None:
         clean = batch.oracle.logits(batch.region.centres)
@@ -40,14 +37,12 @@ class GAMA(Search):
 
 
 @ATTACKS.register("alternating")
+@checked
 @dataclass(kw_only=True)
 class Alternating(Search):
     """PGD on cross-entropy, then the margin, then DLR (Antoniou et al., 2022), from the input."""
 
-    steps: int = 100
-
-    def __post_init__(self) -> None:
-        check_count("steps", self.steps, 1)
+    steps: PositiveInt = 100
 
     def search(self, batch: SearchState) -> None:
         losses = (cross_entropy, margin, dlr)
@@ -63,7 +58,7 @@ class Shrinking(Search):
     A model that thresholds its input is flat near the data, but a wide ball reaches its slopes.
     """
 
-    steps: int = 100
+    steps: PositiveInt = 100
     targets: int = 3
 
     def search(self, batch: SearchState) -> None:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
+from pydantic import PositiveInt
 from torch import Generator, Tensor
 
 from margrave.attacks.base import ATTACKS
 from margrave.attacks.losses import margins
 from margrave.attacks.search import Search, SearchState
 from margrave.attacks.transfers import copy_rows, uploaded
-from margrave.core.checks import check_count
+from margrave.core.settings import checked
 from margrave.threats.additive import Region
 from margrave.threats.kind import Kind
 from margrave.threats.l2 import L2
@@ -92,6 +93,7 @@ class Layout:
 
 
 @ATTACKS.register("square")
+@checked
 @dataclass(kw_only=True)
 class Square(Search):
     """Random search on shrinking windows (Andriushchenko et al., 2020), with forward passes only.
@@ -99,11 +101,8 @@ class Square(Search):
     Given a start that another attack found, it leaves out the large windows.
     """
 
-    queries: int = 5000
+    queries: PositiveInt = 5000
     kinds = (L2, Linf)
-
-    def __post_init__(self) -> None:
-        check_count("queries", self.queries, 1)
 
     def search(self, batch: SearchState) -> None:
         layout = Layout(batch.points.shape[1:], batch.generator)

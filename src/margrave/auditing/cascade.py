@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, cast
 
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from margrave.attacks.base import Attack
@@ -27,10 +28,10 @@ from margrave.certificates.prove import prove
 from margrave.certificates.record import Certificate
 from margrave.certificates.schedule import Schedule, steps_for
 from margrave.core.baselines import baseline_warnings
-from margrave.core.checks import check_count
 from margrave.core.collectives import gather, join
 from margrave.core.errors import InputError, UnboundedError
 from margrave.core.evaluation import judging
+from margrave.core.settings import checked_value
 from margrave.data.seen import seen_warnings
 from margrave.data.split import as_split
 from margrave.threats.threat import Effort, Threat, check_effort
@@ -59,9 +60,8 @@ def audit(
     Raises SoundnessError if an attack changes an answer inside its certified radius.
     """
     check_effort(effort)
-    check_count("seed", seed)
-    if batch_size is not None:
-        check_count("batch_size", batch_size, 1)
+    seed = checked_value("seed", seed, NonNegativeInt)
+    batch_size = checked_value("batch_size", batch_size, PositiveInt | None)
     if not isinstance(model, nn.Module) or not isinstance(threat, Threat):
         raise InputError("audit takes a torch.nn.Module, examples and a Threat, in this order.")
     join()

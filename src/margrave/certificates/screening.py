@@ -5,12 +5,13 @@ import warnings
 
 import torch
 
+from margrave.attacks.driver import find_breaks, suited
 from margrave.attacks.pgd import PGD
 from margrave.certificates.schedule import Schedule
 from margrave.core import collectives
 from margrave.core.devices import in_smaller_batches
 from margrave.core.errors import MargraveWarning
-from margrave.core.evaluation import judging, logits_of, placement, to_model
+from margrave.core.evaluation import judging, placement
 from margrave.core.progress import progress
 
 # An attack holds some thirty copies of its inputs, so a CPU takes only this many values at once.
@@ -22,7 +23,7 @@ class Screening:
 
     def run(self, schedule: Schedule) -> None:
         prover, split, certificate = schedule.prover, schedule.split, schedule.certificate
-        attack = PGD(steps=20, loss="margin", start="none", stop_after=0)
+        attack = suited(prover.threat, PGD(steps=20, loss="margin", start="none", stop_after=0))
         correct = certificate.predictions == certificate.labels
         rows = (correct & ~certificate.certified).nonzero()[:, 0]
         model, size = prover.model, min(prover.batch_size, 256)
@@ -36,10 +37,8 @@ class Screening:
             batch = mine[part]
             inputs = split.batch(batch)[0].to(placement(model)[0])
             labels = certificate.labels[batch].to(inputs.device)
-            found = attack(model, inputs, labels, prover.threat, generator=torch.Generator())
-            with torch.no_grad():
-                answers = logits_of(model, to_model(found.points, model)).argmax(1)
-            broken[batch] = (answers != labels).cpu()
+            found = find_breaks(attack, model, inputs, labels, prover.threat, torch.Generator())
+            broken[batch] = found.cpu()
             return len(batch)
 
         with judging(model), progress("Screening", len(mine)) as advance, warnings.catch_warnings():

@@ -11,8 +11,7 @@ import torch
 from pydantic import AfterValidator
 from torch import Tensor
 
-from margrave.core.checks import check_choice
-from margrave.core.errors import InputError, UnboundedError
+from margrave.core.errors import InputError, UnboundedError, unknown
 from margrave.threats.additive import Additive, Region, in_units
 from margrave.threats.kind import KINDS, Kind, Provable
 
@@ -27,7 +26,8 @@ UNIT_NAMES: dict[ScaleSource, str] = {
 
 
 def _checked_norm(name: str) -> str:
-    check_choice("norm", name, KINDS.names())
+    if name not in (names := KINDS.names()):
+        raise unknown("norm", str(name), names)
     return name
 
 
@@ -35,7 +35,8 @@ Norm = Annotated[str, AfterValidator(_checked_norm)]
 
 
 def check_effort(effort: str) -> None:
-    check_choice("effort", effort, get_args(Effort))
+    if effort not in get_args(Effort):
+        raise unknown("effort", str(effort), get_args(Effort))
 
 
 def check_threat(threat: object) -> None:
