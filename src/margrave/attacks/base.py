@@ -1,6 +1,5 @@
 """What an attack is."""
 
-import warnings
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import Generator, Tensor, nn
 from margrave.attacks.gradients import differentiable, ordinary
 from margrave.attacks.oracle import Oracle
 from margrave.core.caching import constant_weights, in_training_step
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, warn
 from margrave.core.evaluation import evaluation_mode, placement
 from margrave.core.outputs import forget_head
 from margrave.core.registry import Registry
@@ -106,11 +105,9 @@ class RegionAttack(ABC):
             labels = ordinary(labels).to(inputs.device).long()
             found = self.run(oracle, threat.region(ordinary(inputs)), labels, generator)
         if oracle.lack or (not training and oracle.met_nan):
-            warnings.warn(
+            warn(
                 "The attack had no gradient to follow. "
                 f"{oracle.lack or 'Some gradients were NaN.'} "
-                "Its points may overstate the accuracy; Square and mg.audit need no gradient.",
-                MargraveWarning,
-                stacklevel=2,
+                "Its points may overstate the accuracy; Square and mg.audit need no gradient."
             )
         return found

@@ -1,6 +1,5 @@
 """Projected gradient descent, its early stop, and its one-step forms."""
 
-import warnings
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from margrave.attacks.batch import ActiveBatch, ascend
 from margrave.attacks.losses import LOSSES, cross_entropy, divergence_from, guided
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.transfers import copy_rows
-from margrave.core.errors import InputError, MargraveWarning
+from margrave.core.errors import InputError, warn
 from margrave.core.settings import Share, checked
 from margrave.threats.additive import Region
 
@@ -74,11 +73,9 @@ class PGD(RegionAttack):
         if (self.loss, self.start) == ("kl", "none"):
             raise InputError('The loss "kl" has no gradient at the input; use start="gaussian".')
         if self.step_size is not None and 0 < self.steps * self.step_size < 1 - 1e-9:
-            warnings.warn(
+            warn(
                 f"{self.steps} steps of {self.step_size:g} times the radius cannot reach the edge "
-                "of the ball. step_size is a share of the radius, not a distance.",
-                MargraveWarning,
-                stacklevel=4,
+                "of the ball. step_size is a share of the radius, not a distance."
             )
         if isinstance(self.stop_after, Sequence):
             _check_schedule(self.stop_after)
