@@ -1,6 +1,7 @@
 """Verifiers on general properties and boxes, held against worked examples and a full grid."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from margrave.graph.capture import capture
 from margrave.proofs.crown.alpha_crown import AlphaCROWN
 from margrave.proofs.crown.crown import CROWN
 from margrave.proofs.crown.intermediate_bounds import IntermediateBounds
-from margrave.proofs.domain import Domain
+from margrave.proofs.domain import Domain, L2Ball
 from margrave.proofs.lipschitz.analysis import Analysis
 from margrave.proofs.property import Property
 from margrave.proofs.sdp.sdp_crown import SDPCROWN
@@ -52,6 +53,13 @@ def test_a_search_proves_an_atom_that_fails_at_an_anchor_outside_the_box():
     asked = query(model, Domain.box(exact([9]), exact([-1]), exact([3])), claim)
     assert model(exact([9])) < -0.25 and not CROWN(1e9).verify(asked).proved
     assert AlphaCROWN(1e9, 40).verify(asked).proved
+
+
+def test_a_ball_meets_a_box_that_excludes_its_centre():
+    # The first entry must rise by 3, which leaves 4 of the radius 5 for the second to fall.
+    box = Domain.box(exact([0, 0]), exact([3, -9]), exact([9, 9]))
+    bound = replace(box, ball=L2Ball(5.0)).lowest(exact([[1, 1]])).item()
+    assert -1.5 < bound <= 3 - 4 and box.lowest(exact([[1, 1]])).item() == pytest.approx(3 - 9)
 
 
 def test_a_tie_and_a_nan_prove_nothing():

@@ -15,6 +15,7 @@ class Property:
     An atom is ``row · outputs + offset > 0``. ``rows`` are ``(examples, atoms, outputs)`` and
     ``offsets`` are ``(examples, atoms)``, in float64. ``clauses`` gives each atom's clause.
     Sparse rows list only some coefficients, and ``columns``, of their shape, says whose.
+    Those of one column are added, so they must add without rounding.
     """
 
     rows: Tensor
