@@ -33,8 +33,8 @@ def capture(model: nn.Module, input_shape: Sequence[int]) -> Graph:
                 f"The model's {name} has no values yet, because its layer is lazy. "
                 "Load the trained weights first."
             )
-    if name := broken_weight(model):
-        raise UnboundedError(f"Cannot bound this model: {name} holds NaN or infinite values.")
+    if broken := broken_weight(model):
+        raise UnboundedError(f"Cannot bound this model: {broken} holds NaN or infinite values.")
     generator = torch.Generator().manual_seed(0)
     probes = torch.cat([f(2, *shape, generator=generator) for f in (torch.rand, torch.randn)])
     probes = to_model(probes, model)
