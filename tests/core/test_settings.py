@@ -79,6 +79,8 @@ def test_a_checked_function_keeps_its_signature_and_its_other_arguments():
 
 def test_one_value_is_checked_under_its_name():
     assert checked_value("norm", "l2", Literal["l2", "linf"]) == "l2"
+    with pytest.raises(InputError, match="True for seed: give a whole number"):
+        checked_value("seed", True, int)
     with pytest.raises(InputError, match="'l3' for norm: choose 'l2' or 'linf'"):
         checked_value("norm", "l3", Literal["l2", "linf"])
 

@@ -28,6 +28,8 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype | None]:
 def broken_weight(model: nn.Module) -> str | None:
     """Name a weight that is not finite. A buffer may hold infinite limits on purpose."""
     for name, values in chain(model.named_parameters(), model.named_buffers()):
+        if nn.parameter.is_lazy(values):
+            continue
         is_weight, plain = isinstance(values, nn.Parameter), values.detach()
         if (~plain.isfinite() if is_weight else plain.isnan()).any():
             return name

@@ -67,9 +67,7 @@ def checked(definition: Definition) -> Definition:
                 for entry in value.flatten().tolist():
                     _check(name, entry, _validator_of(function, key))
                 continue
-            options[key] = _check(name, value, _validator_of(function, key))
-            if isinstance(value, bool) and type(options[key]) is int:
-                raise InputError(f"Bad value {value} for {name}: {_WHOLE}.")
+            options[key] = _check_argument(name, value, _validator_of(function, key))
         return function(*arguments, **options)
 
     if function is definition:
@@ -80,7 +78,7 @@ def checked(definition: Definition) -> Definition:
 
 def checked_value(name: str, value: Any, annotation: Any) -> Any:
     """Check one value that is no keyword-only argument. This is too slow for a training step."""
-    return _check(name, value, _validator(annotation))
+    return _check_argument(name, value, _validator(annotation))
 
 
 def checked_options(
@@ -161,6 +159,12 @@ def _validator(annotation: Any) -> Callable[[Any], Any]:
     kind: Any = GenericAlias(tuple, annotation)
     config = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
     return TypeAdapter(kind, config=config).validate_python
+
+
+def _check_argument(name: str, value: Any, validate: Callable[[Any], Any]) -> Any:
+    if type(result := _check(name, value, validate)) is int and isinstance(value, bool):
+        raise InputError(f"Bad value {value} for {name}: {_WHOLE}.")
+    return result
 
 
 def _check(name: str, value: Any, validate: Callable[[Any], Any]) -> Any:

@@ -7,10 +7,10 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from margrave.core.checks import check_choice
 from margrave.core.errors import InputError
 from margrave.core.evaluation import placement, to_model
 from margrave.core.precision import full_precision
+from margrave.core.settings import checked_options
 from margrave.estimates.network import network_of
 from margrave.estimates.nodes import Nonlinear
 from margrave.estimates.products import Products, Vectors
@@ -55,8 +55,8 @@ class Estimate:
 
         Each layer's gradient is shared among its ``directions`` leading singular directions.
         """
-        check_choice("bound", bound, get_args(Method))
-        check_choice("granularity", granularity, get_args(Granularity))
+        if bound not in get_args(Method) or granularity not in _MEASURES:  # Every step comes here.
+            checked_options(Estimate.pairs, {"bound": bound, "granularity": granularity}, "pairs")
         hidden = self._products(bound, directions)
         head = self._products("naive", 1) if granularity == "shortcut" else hidden
         with torch.set_grad_enabled(self._with_gradients), full_precision(self._one.device):
