@@ -34,3 +34,13 @@ def test_the_recipe_and_the_sweep_are_valid(name, tmp_path):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_architecture_page_names_every_package_and_only_paths_that_exist():
+    text, source = (
+        (ROOT / "docs/architecture.md").read_text(encoding="utf-8"),
+        ROOT / "src/margrave",
+    )
+    paths = set(re.findall(r"`(?:python )?([\w.-]+/[\w./-]*)`", text))
+    assert [p for p in paths if not ((source / p).exists() or (ROOT / p).exists())] == []
+    assert {f"{each.parent.name}/" for each in source.glob("*/__init__.py")} <= paths
