@@ -21,9 +21,12 @@ def recipe(tmp_path):
     return path
 
 
-def test_help_does_not_load_torch():
-    code = "import sys, margrave.cli.main; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["--version"]])
+def test_help_does_not_load_torch(arguments):
+    code = "import sys; sys.modules['torch'] = None; from margrave.cli.main import main; main()"
+    assert "margrave" in subprocess.check_output(
+        [sys.executable, "-c", code, *arguments], text=True
+    )
 
 
 def test_run_prints_three_accuracies_and_leaves_a_whole_folder(margrave, recipe):

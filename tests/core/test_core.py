@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from margrave import MargraveError, Threat
+from margrave.core.errors import InputError
 from margrave.core.evaluation import broken_weight, judging
 from margrave.core.extras import require
 from margrave.core.files import read_json, replacing, write_json
@@ -99,8 +100,6 @@ def test_holding_out_divides_each_class():
     )
 
 
-def test_a_lazy_layer_has_no_broken_weight_before_its_first_pass():
-    model = torch.nn.Sequential(torch.nn.LazyLinear(3), torch.nn.Linear(3, 2))
-    assert broken_weight(model) is None
-    model[1].bias.data[0] = torch.inf
-    assert broken_weight(model) == "1.bias"
+def test_a_lazy_layer_without_weights_is_refused():
+    with pytest.raises(InputError, match="weight has no values yet"):
+        broken_weight(torch.nn.LazyLinear(3))

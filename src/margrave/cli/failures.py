@@ -49,6 +49,8 @@ def _cause(error: Exception) -> str | None:
         # Python keeps the bytes of a name that is not UTF-8 as these surrogates.
         is_name = "\udc80" <= error.object[error.start] <= "\udcff"
         return f"The name {error.object[:300]} is not valid UTF-8. Rename it." if is_name else None
+    if not sys.modules.get("torch") and not isinstance(error, MemoryError):
+        return None  # Typer ends --help with a RuntimeError, and that must not load torch.
     from margrave.core.devices import is_out_of_memory
 
     if is_out_of_memory(error) or "Storage size calculation overflowed" in str(error):

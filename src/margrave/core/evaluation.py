@@ -29,7 +29,10 @@ def broken_weight(model: nn.Module) -> str | None:
     """Name a weight that is not finite. A buffer may hold infinite limits on purpose."""
     for name, values in chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(values):
-            continue
+            raise InputError(
+                f"The model's {name} has no values yet, because its layer is lazy. "
+                "Load the trained weights first."
+            )
         is_weight, plain = isinstance(values, nn.Parameter), values.detach()
         if (~plain.isfinite() if is_weight else plain.isnan()).any():
             return name

@@ -27,12 +27,6 @@ def capture(model: nn.Module, input_shape: Sequence[int]) -> Graph:
             f"The input shape must be that of one example, such as (3, 32, 32); got {input_shape}."
         )
     shape = tuple(int(side) for side in input_shape)
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if nn.parameter.is_lazy(tensor):
-            raise InputError(
-                f"The model's {name} has no values yet, because its layer is lazy. "
-                "Load the trained weights first."
-            )
     if broken := broken_weight(model):
         raise UnboundedError(f"Cannot bound this model: {broken} holds NaN or infinite values.")
     generator = torch.Generator().manual_seed(0)
