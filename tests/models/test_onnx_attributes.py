@@ -199,6 +199,20 @@ def test_a_statistic_of_one_whole_image_is_not_taken_across_a_batch(tmp_path, st
     assert torch.allclose(load_foreign(path).model(inputs), expected, atol=0.05)
 
 
+def test_a_statistic_that_noise_saturates_is_not_taken_across_a_batch(tmp_path):
+    nodes = [
+        node("Clip", ["x", "low", "high"], ["clipped"]),
+        node("ReduceMax", ["clipped"], ["level"]),
+        node("Div", ["clipped", "level"], ["scaled"]),
+        node("Flatten", ["scaled"], ["logits"]),
+    ]
+    stored = {"low": np.float32(0.1), "high": np.float32(0.7)}
+    path = write(tmp_path / "m.onnx", nodes, stored, batch=1)
+    inputs = torch.stack([torch.full(IMAGE, 0.2), torch.full(IMAGE, 0.6)])
+    expected = torch.cat([in_runtime(path, each) for each in inputs.split(1)])
+    assert torch.allclose(load_foreign(path).model(inputs), expected)
+
+
 def test_a_number_where_onnxruntime_has_none_is_a_mismatch(tmp_path, monkeypatch):
     path = chain(tmp_path / "m.onnx", [("Sub", number(2), {}), ("Sqrt", [], {})])
     with pytest.warns(MargraveWarning, match="no finite score"):

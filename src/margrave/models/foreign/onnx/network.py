@@ -102,6 +102,21 @@ class Network(nn.Module):
         assert result is not None
         return result if isinstance(result, Tensor) else sizes.on_device(result, inputs.device)
 
+    def value_counts(self, inputs: Tensor) -> list[int]:
+        """Count the entries of each value that depends on the inputs' numbers, not just sizes."""
+        counts = {self.source: inputs.numel()}
+
+        def count(step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+            node = step.node
+            read = node.inputs[:1] if node.operator == "CastLike" else node.inputs
+            if node.operator not in MEASURES and counts.keys() & read:
+                for name, result in zip(node.outputs, results, strict=False):
+                    if name and isinstance(result, Tensor):
+                        counts[name] = result.numel()
+
+        self(inputs, count)
+        return list(counts.values())
+
     def free_the_batch(self, example: Tensor) -> None:
         """Rewrite the reshapes of a graph made for ``len(example)`` inputs to take any number.
 

@@ -208,17 +208,21 @@ class File:
             gap, spread = (ours - theirs).abs().max(), (theirs - theirs[0]).abs().max()
             rounding = 64 * torch.finfo(theirs.dtype).eps * theirs.abs().max()
             works = gap <= 1e-2 * spread + rounding and agree(rows, in_pieces(inputs))
-            works = works and self._keeps_examples_apart(freed, inputs)
+            works = works and self._keeps_examples_apart(freed, probe, inputs)
         except (InputError, RuntimeError, IndexError):
             works = False
         return freed if works else in_pieces
 
-    def _keeps_examples_apart(self, network: Network, inputs: Tensor) -> bool:
-        """Tell whether one example's scores stay exactly as they are when all the others change.
+    def _keeps_examples_apart(self, network: Network, probe: Tensor, inputs: Tensor) -> bool:
+        """Tell whether no example's scores depend on the others in its batch.
 
-        Large images of noise have nearly one mean, maximum and variance. So a statistic that is
-        taken across the batch shows only beside inputs of another kind.
+        A statistic across the batch may be the same for all noise, as a maximum after a clip is.
+        It shows as a value that does not grow with the batch. Other mixing shows when all examples
+        but one are swapped for inputs of another range.
         """
+        few, many = (network.value_counts(x) for x in (probe, inputs))
+        if many != [count * len(inputs) // len(probe) for count in few]:
+            return False
         at, others = len(inputs) // 2, 8 * inputs - 3 * inputs.max()
         others[at] = inputs[at]
         a, b = (self._unsquashed(network, x).reshape(len(x), -1)[at] for x in (inputs, others))
