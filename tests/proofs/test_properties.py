@@ -80,6 +80,15 @@ def random_problem(model, count):
     return query(model, domain, claim), middle - half, middle + half
 
 
+def on_a_grid(model, asked, low, high):
+    """Return a grid of each box, and the value of each clause at its points."""
+    grid = torch.cartesian_prod(*[torch.linspace(0, 1, 65).double()] * 2)
+    points = low[:, None].lerp(high[:, None], grid)
+    outputs = model(points.flatten(0, 1)).unflatten(0, points.shape[:2])
+    atoms = outputs @ asked.property.rows.mT + asked.property.offsets[:, None]
+    return points, atoms.unflatten(2, (2, 2)).amax(2)
+
+
 @pytest.mark.parametrize(
     "activation",
     [
@@ -99,14 +108,46 @@ def test_no_false_clause_is_proved_and_most_true_ones_are(activation, seed):
     layers = [nn.Linear(n, m).double() for n, m in itertools.pairwise([2, 6, 6, 3])]
     model = nn.Sequential(layers[0], activation, layers[1], activation, layers[2])
     asked, low, high = random_problem(model, 16)
-    grid = torch.cartesian_prod(*[torch.linspace(0, 1, 65).double()] * 2)
-    outputs = model(low[:, None].lerp(high[:, None], grid).flatten(0, 1)).unflatten(0, (16, -1))
-    atoms = outputs @ asked.property.rows.mT + asked.property.offsets[:, None]
-    truth = atoms.unflatten(2, (2, 2)).amax(2).amin(1)
+    truth = on_a_grid(model, asked, low, high)[1].amin(1)
     assert (truth < 0).sum() >= 4 and (truth > 0).sum() >= 4
     # A softmax has no linear bounds, only a range that grows with the distance from the anchor.
-    share = 0.05 if isinstance(activation, nn.Softmax) else 0.5
-    for verifier in VERIFIERS:
-        verdicts = verifier.verify(asked)
+    far = 0.05 if isinstance(activation, nn.Softmax) else 0.5
+    centred = replace(asked, domain=Domain.box((low + high) / 2, low, high))
+    cases = [(verifier, asked, far) for verifier in VERIFIERS] + [(VERIFIERS[0], centred, 0.5)]
+    for verifier, question, share in cases:
+        verdicts = verifier.verify(question)
         assert (verdicts.lower <= truth).all()
         assert verdicts.proved.sum() >= share * (truth > 0).sum()
+
+
+class Branches(nn.Module):
+    """Paths part and meet again, in a sum, in a sum of a node with itself, and side by side."""
+
+    def __init__(self, activation):
+        super().__init__()
+        self.activation = activation
+        self.layers = nn.ModuleList(nn.Linear(*n) for n in [(2, 6), (6, 6), (6, 6), (14, 3)])
+
+    def forward(self, x):
+        first, left, right, last = self.layers
+        hidden = self.activation(first(x))
+        residual, plain = self.activation(left(hidden)) + hidden, self.activation(right(hidden))
+        return last(torch.cat([residual + residual, plain, x], 1))
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(-2.0), nn.SiLU()])
+@torch.no_grad()
+def test_branches_are_bounded_on_a_ball_cut_by_a_box_without_its_centre(activation):
+    torch.manual_seed(1)
+    model = Branches(activation).double()
+    asked, low, high = random_problem(model, 32)
+    points, clauses = on_a_grid(model, asked, low, high)
+    box, radius = asked.domain, 2.0
+    outside = (points - box.anchor[:, None]).norm(dim=2) > radius
+    truth = clauses.masked_fill(outside[:, :, None], torch.inf).amin(1)
+    cut = outside.any(1) & ~outside.all(1)
+    assert (truth[cut] < 0).any()
+    domain = replace(box, ball=L2Ball(radius), reach=box.reach.clamp(max=radius))
+    for verifier in VERIFIERS:
+        verdicts = verifier.verify(replace(asked, domain=domain))
+        assert (verdicts.lower <= truth).all() and verdicts.proved[cut].any()
