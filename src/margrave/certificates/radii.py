@@ -97,7 +97,7 @@ class Prover:
         """The table, or with very many classes something that gives its rows on demand."""
         if self.classes <= MOST_CLASSES_TABLED:
             return self.table()
-        return self.analysis.pairs_by_row(self.stretch)
+        return PairsByRow(self.analysis.network, self.analysis.bounds(), self.stretch)
 
     def points(self, inputs: Tensor) -> Tensor:
         """Return raw inputs as the graph takes them: never rounded to the model's type."""

@@ -24,8 +24,7 @@ class Screening:
     def run(self, schedule: Schedule) -> None:
         prover, split, certificate = schedule.prover, schedule.split, schedule.certificate
         attack = suited(prover.threat, PGD(steps=20, loss="margin", start="none", stop_after=0))
-        correct = certificate.predictions == certificate.labels
-        rows = (correct & ~certificate.certified).nonzero()[:, 0]
+        rows = (schedule.hopeful & ~certificate.certified).nonzero()[:, 0]
         model, size = prover.model, min(prover.batch_size, 256)
         if placement(model)[0].type == "cpu":
             size = max(1, min(size, INPUT_VALUES_AT_ONCE // math.prod(split.input_shape)))

@@ -14,7 +14,7 @@ from margrave.proofs.lipschitz.gains import measure
 from margrave.proofs.lipschitz.linearised import Linearised
 from margrave.proofs.lipschitz.liplt import Reach, Shortcut, linear_reach, node_bounds
 from margrave.proofs.lipschitz.multipliers import residual_shortcuts
-from margrave.proofs.lipschitz.pairs import PairsByRow, backward_table, ellipsoid_table
+from margrave.proofs.lipschitz.pairs import backward_table, ellipsoid_table
 from margrave.proofs.lipschitz.patterns import find_shortcuts
 from margrave.proofs.lipschitz.products import Budget, measured_products
 
@@ -32,23 +32,23 @@ class Analysis:
         self.graph = graph
         self.gains = measure(graph)
         self.shortcuts = find_shortcuts(graph, self.gains)
-        self._network = Linearised(graph, self.gains)
+        self.network = Linearised(graph, self.gains)
         self._budget = COMPLETE_BUDGET if effort == "complete" else USUAL_BUDGET
         self._bounds: dict[Method, list[float]] = {}
 
     @cached_property
     def _reach(self) -> Reach:
-        rough = linear_reach(self._network, self.shortcuts, {})
-        measured = measured_products(self._network, rough, self._budget)
-        return linear_reach(self._network, self.shortcuts, measured)
+        rough = linear_reach(self.network, self.shortcuts, {})
+        measured = measured_products(self.network, rough, self._budget)
+        return linear_reach(self.network, self.shortcuts, measured)
 
     @cached_property
     def _residual(self) -> list[Shortcut]:
-        return list(residual_shortcuts(self._network))
+        return list(residual_shortcuts(self.network))
 
     @cached_property
     def _eclipse(self) -> tuple[list[Shortcut], Ellipsoid | None]:
-        return dense_stretches(self._network)
+        return dense_stretches(self.network)
 
     def bounds(self, method: Method = "least") -> list[float]:
         """Return the l2 Lipschitz bound of every node."""
@@ -57,8 +57,8 @@ class Analysis:
             shortcuts = self.shortcuts + (self._residual if loops else [])
             if method in ("eclipse", "least"):
                 shortcuts += self._eclipse[0]
-            reach = self._reach if loops else None
-            self._bounds[method] = node_bounds(self._network, shortcuts, reach)
+            reach = self._reach if loops else []
+            self._bounds[method] = node_bounds(self.network, shortcuts, reach)
         return self._bounds[method]
 
     def pairs(self, method: Method = "least", granularity: Granularity = "pairwise") -> Tensor:
@@ -69,13 +69,9 @@ class Analysis:
         if granularity != "global":
             head_only = granularity == "shortcut" or method in ("naive", "eclipse")
             finer = backward_table(
-                self._network, bounds, head_only=head_only, per_class=granularity == "per_class"
+                self.network, bounds, head_only=head_only, per_class=granularity == "per_class"
             )
             table = torch.fmin(table, finer) if granularity == "pairwise" else finer
         if granularity == "pairwise" and method in ("eclipse", "least") and self._eclipse[1]:
             table = torch.fmin(table, ellipsoid_table(self._eclipse[1], bounds))
         return table.fill_diagonal_(0)
-
-    def pairs_by_row(self, stretch: float = 1.0) -> PairsByRow:
-        """Return looser bounds of z_i - z_j, times ``stretch``, that need no ``(K, K)`` table."""
-        return PairsByRow(self._network, self.bounds(), stretch)

@@ -7,7 +7,6 @@ Every computed matrix is raised by a multiple of I that covers its rounding.
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -39,8 +38,7 @@ def dense_stretches(network: Linearised) -> tuple[list[Shortcut], Ellipsoid | No
     bends = [i for i, node in enumerate(nodes) if isinstance(node.op, Nonlinear)]
     shortcuts: list[Shortcut] = []
     carried = None
-    for start, bend in pairwise([0, *bends, None]):
-        assert start is not None
+    for start, bend in zip([0, *bends], [*bends, None], strict=True):
         end = graph.last if bend is None else nodes[bend].inputs[0]
         op = None if bend is None else nodes[bend].op
         monotone = isinstance(op, Kink | Curve) and op.slopes[0] >= 0 and bend in graph.cut_nodes

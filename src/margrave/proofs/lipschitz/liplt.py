@@ -76,10 +76,8 @@ def linear_reach(
     return reach
 
 
-def node_bounds(
-    network: Linearised, shortcuts: Sequence[Shortcut], reach: Reach | None
-) -> list[float]:
-    """Bound the Lipschitz constant of every node. Without ``reach``, by products of norms."""
+def node_bounds(network: Linearised, shortcuts: Sequence[Shortcut], reach: Reach) -> list[float]:
+    """Bound the Lipschitz constant of every node. With ``reach`` empty, by products of norms."""
     graph, endings = network.graph, by_end(shortcuts)
     bounds = [1.0]
     for index, node in enumerate(graph.nodes[1:], 1):
@@ -88,7 +86,6 @@ def node_bounds(
             best = min(best, product(shortcut.gain, bounds[shortcut.start]))
         rests = 0.0
         for s in sorted(reach[index], reverse=True) if reach else ():
-            assert reach
             if s < index and s in graph.cut_nodes:
                 best = min(best, total(rests, product(reach[index][s], bounds[s])))
             rests = total(rests, product(reach[index][s], rest_bound(network, bounds, s)))
