@@ -1,7 +1,7 @@
 """Build each constrained weight once per ``with`` block, so that no cache can go stale."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from margrave.core.capturing import is_traced
+from margrave.core.capturing import bound, is_traced
 
 Weights = TypeVar("Weights")
 
@@ -25,42 +25,27 @@ class _Block:
 _block: ContextVar[_Block | None] = ContextVar("cached_weights", default=None)
 
 
-@contextmanager
-def _inside(block: _Block | None) -> Iterator[None]:
-    token = _block.set(block)
-    try:
-        yield
-    finally:
-        _block.reset(token)
-
-
-@contextmanager
-def weights_for_one_step() -> Iterator[None]:
+def weights_for_one_step() -> AbstractContextManager[None]:
     """Share constrained weights between the passes of a training step, with their gradients."""
-    with _inside(_Block({}, build_with_gradients=True, detach=False)):
-        yield
+    return bound(_block, _Block({}, build_with_gradients=True, detach=False))
 
 
-@contextmanager
-def constant_weights() -> Iterator[None]:
+def constant_weights() -> AbstractContextManager[None]:
     """Treat constrained weights as constants, as attacks and evaluation do.
 
     Within a training step they are still built with gradients, for the passes that follow.
     """
     outer = _block.get() or _Block({}, build_with_gradients=False, detach=True)
-    with _inside(_Block(outer.store, outer.build_with_gradients, detach=True)):
-        yield
+    return bound(_block, _Block(outer.store, outer.build_with_gradients, detach=True))
 
 
 def in_training_step() -> bool:
     return (block := _block.get()) is not None and block.build_with_gradients
 
 
-@contextmanager
-def fresh_weights() -> Iterator[None]:
+def fresh_weights() -> AbstractContextManager[None]:
     """Treat constrained weights as constants, and take none from an outer block."""
-    with _inside(_Block({}, build_with_gradients=False, detach=True)):
-        yield
+    return bound(_block, _Block({}, build_with_gradients=False, detach=True))
 
 
 def cached(key: Hashable, build: Callable[[], Weights]) -> Weights:

@@ -5,8 +5,9 @@ gets no such sign, so that its trace is of what it always runs.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 
@@ -14,13 +15,18 @@ _tracing: ContextVar[bool | None] = ContextVar("tracing", default=None)
 
 
 @contextmanager
-def capturing(*, tracing: bool) -> Iterator[None]:
-    """Mark a trace, or with ``tracing=False`` a real run that is compared with one."""
-    token = _tracing.set(tracing)
+def bound(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give a context variable a value for the length of a ``with`` block."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        _tracing.reset(token)
+        variable.reset(token)
+
+
+def capturing(*, tracing: bool) -> AbstractContextManager[None]:
+    """Mark a trace, or with ``tracing=False`` a real run that is compared with one."""
+    return bound(_tracing, tracing)
 
 
 def is_captured() -> bool:

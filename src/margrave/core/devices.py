@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 import torch
@@ -42,11 +42,9 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     return device
 
 
-@contextmanager
-def own_random_state(device: torch.device) -> Iterator[None]:
+def own_random_state(device: torch.device) -> AbstractContextManager[None]:
     """Give back the random state of the CPU and of ``device`` afterwards."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        yield
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 def seed_model(device: torch.device, seed: int) -> None:

@@ -9,7 +9,7 @@ import hashlib
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import Context, ContextVar
 from itertools import chain
 from typing import Any
@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from margrave.core.capturing import bound
 from margrave.core.contents import contents, digest, is_users, tensor_contents
 from margrave.core.devices import seed_model
 from margrave.core.evaluation import judging, placement, to_model
@@ -64,15 +65,10 @@ def model_difference(before: str, now: str) -> str | None:
     return "graph" if before.partition("-")[0] == now.partition("-")[0] else "weights"
 
 
-@contextmanager
-def unchanging_models() -> Iterator[None]:
+def unchanging_models() -> AbstractContextManager[None]:
     """Compute each model's identity only once. No model may change inside the block."""
     outer = _remembered.get()
-    token = _remembered.set({} if outer is None else outer)
-    try:
-        yield
-    finally:
-        _remembered.reset(token)
+    return bound(_remembered, {} if outer is None else outer)
 
 
 def _weights(model: nn.Module) -> list[Tensor]:

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 
 class Interrupted(KeyboardInterrupt):
@@ -40,15 +40,13 @@ def uninterrupted() -> Iterator[None]:
         signal.raise_signal(received[0])
 
 
-@contextmanager
-def interrupting_on_sigterm() -> Iterator[None]:
+def interrupting_on_sigterm() -> AbstractContextManager[None]:
     """Let SIGTERM raise ``Interrupted``, so that it takes the path of Ctrl-C."""
 
     def interrupt(number: int, frame: object) -> None:
         raise Interrupted(number)
 
-    with _handled((signal.SIGTERM,), interrupt):
-        yield
+    return _handled((signal.SIGTERM,), interrupt)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Numbers as users type them: 0.5, 5e-3, or a fraction such as 36/255."""
 
 import math
+from contextlib import suppress
 
 from margrave.core.errors import InputError
 
@@ -10,14 +11,11 @@ ADVICE = "give a finite number, or a fraction such as 36/255"
 def parse_number(text: str, name: str = "a number") -> float:
     """Read a finite number or fraction. ``name`` is the flag or key that an error blames."""
     above, slash, below = text.partition("/")
-    try:
+    with suppress(ValueError, ZeroDivisionError):
         parts = float(above), float(below) if slash else 1.0
-        number = parts[0] / parts[1]
-    except (ValueError, ZeroDivisionError):
-        raise InputError(f"Bad value {text!r} for {name}: {ADVICE}.") from None
-    if not all(map(math.isfinite, (*parts, number))):
-        raise InputError(f"Bad value {text!r} for {name}: {ADVICE}.")
-    return number
+        if all(map(math.isfinite, (*parts, number := parts[0] / parts[1]))):
+            return number
+    raise InputError(f"Bad value {text!r} for {name}: {ADVICE}.")
 
 
 def parse_numbers(text: str, name: str) -> list[float]:
