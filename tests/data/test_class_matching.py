@@ -20,7 +20,9 @@ def match(tmp_path, monkeypatch):
         """Give one example of each class to a model with these names, or this many outputs."""
         classes = tuple(map(str, classes))
         split = Split(torch.zeros(len(classes), 1), torch.arange(len(classes)), classes=classes)
-        files = Files(tmp_path, {"classes": mapping}, {"train": split}, classes, None)
+        files = Files(
+            {"train": split}, classes=classes, source=tmp_path, options={"classes": mapping}
+        )
         names, outputs = (None, model) if isinstance(model, int) else (model, len(model))
         test, guesses = matched(split, files, names, outputs)
         return test.labels.tolist(), test.classes, " ".join(guesses)

@@ -11,14 +11,12 @@ import torch
 from margrave.core.errors import InputError
 from margrave.core.progress import note
 from margrave.core.text import listed
-from margrave.data.found import SPLIT_NAMES, Found, visible, words_of
-from margrave.data.labels import classes_counted
+from margrave.data.found import SPLIT_NAMES, Found, decoded, visible, words_of
+from margrave.data.labels import classes_and_labels, classes_counted
 from margrave.data.npy import Stored, arrays_in
 from margrave.data.options import ArrayLayout, Reading
-from margrave.data.spellings import classes_and_labels
 from margrave.data.split import Split
 from margrave.data.storage import store
-from margrave.data.text import decoded
 from margrave.data.units import box_of, divisor
 
 INPUT_WORDS = {"x", "image", "images", "imgs", "input", "inputs", "data", "features"}

@@ -1,10 +1,17 @@
-"""Data sets that download by name, with the checksums that their authors publish."""
+"""Data sets known by name: the embedded digits, and downloads with their authors' checksums."""
 
 import os
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from margrave.core.errors import InputError
+from margrave.data.found import Found
+from margrave.data.labels import numbered
+from margrave.data.split import Split, hold_out
 from margrave.data.storage import cache_folder
 
 
@@ -71,3 +78,15 @@ def fetch(name: str) -> Path:
                 "way and pass their folder as --data, or set MARGRAVE_MIRROR."
             ) from error
     return folder if len(entry.md5) > 1 else folder / file
+
+
+def read_digits() -> Found:
+    """Return the embedded digits: 1,797 handwritten 8×8 images, with pixels from 0 to 16.
+
+    E. Alpaydin and C. Kaynak, Optical Recognition of Handwritten Digits, UCI Machine Learning
+    Repository, doi:10.24432/C50P49, CC BY 4.0. The values are those of scikit-learn's copy.
+    """
+    with (files(__package__) / "digits.npz").open("rb") as file, np.load(file) as arrays:
+        pixels, labels = torch.from_numpy(arrays["pixels"]), torch.from_numpy(arrays["labels"])
+    train, test = hold_out(Split(pixels / 16, labels.long()), 0.2)
+    return Found({"train": train, "test": test}, classes=numbered(10))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from margrave.core.errors import InputError
 from margrave.core.text import listed
+from margrave.data.found import Found
 from margrave.data.identity import example_keys
 from margrave.data.sampling import draw, occurrence
 from margrave.data.split import Split
@@ -40,21 +41,12 @@ class Keyed:
         return torch.isin(self.keys, keys)
 
 
-@dataclass(frozen=True, eq=False)
-class Files:
-    """What a source holds, in the order of its files, and the options that it was read with.
-
-    Examples that the files do not divide are all under "train". ``warnings`` and ``ignored``
-    are those of ``Found``.
-    """
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Files(Found):
+    """What a source holds, in the order of its files, and the options that it was read with."""
 
     source: str | Path
     options: dict[str, Any]
-    splits: dict[str, Split]
-    classes: tuple[str, ...]
-    box: tuple[float, float] | None
-    warnings: tuple[str, ...] = ()
-    ignored: tuple[str, ...] = ()
     _keyed: dict[str, Keyed] = field(default_factory=dict, init=False, repr=False)
 
     def keyed(self, name: str) -> Keyed:

@@ -6,14 +6,13 @@ from pathlib import Path
 from margrave.core.errors import InputError
 from margrave.core.progress import note
 from margrave.core.text import listed
-from margrave.data.found import Found, split_named, visible
+from margrave.data.found import Found, decoded, name_of, split_named, subfolders, visible
 from margrave.data.images import SURVEYED, is_image, read_images, survey
 from margrave.data.labels import in_order, numbers_of
 from margrave.data.listing import files_under, images_among
 from margrave.data.options import Reading
 from margrave.data.split import Split
 from margrave.data.storage import reading
-from margrave.data.text import decoded, name_of
 from margrave.data.units import box_of
 
 # Kaggle's ImageNet keeps its splits three folders down, and the validation labels at the top.
@@ -53,26 +52,18 @@ def read_image_folder(root: Path, how: Reading) -> Found:
     return Found(splits, classes=classes, box=box)
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in visible(folder) if path.is_dir()]
-
-
-def _holds_images(folder: Path) -> bool:
-    return any(map(is_image, files_under(folder)))
-
-
 def _split_folders(root: Path, how: Reading) -> dict[str, Path]:
     """Return the folder of each split: ``root`` itself, if its folders are classes."""
     if (root / KAGGLE_IMAGES).is_dir():
         root = root / KAGGLE_IMAGES
-    folders = _subfolders(root)
+    folders = subfolders(root)
     named = {path: split for path in folders if (split := split_named(path.name))}
     layout = how.option("layout") if how.layout in ("classes", "splits") else None
     if layout == "splits" and not named:
         raise InputError(f'data.layout is "splits", but {root} has no folder train, val or test.')
     if layout == "classes" or not named:
         return {"train": root}
-    others = [path for path in folders if path not in named and _holds_images(path)]
+    others = [f for f in folders if f not in named and any(map(is_image, files_under(f)))]
     if not (layout or _are_splits(root, named, others, how)):
         return {"train": root}
     if len(set(named.values())) < len(named):
@@ -89,7 +80,7 @@ def _split_folders(root: Path, how: Reading) -> dict[str, Path]:
 
 def _are_splits(root: Path, named: dict[Path, str], others: list[Path], how: Reading) -> bool:
     """Tell train/ and test/ from a class that is called train, or "valid" beside "invalid"."""
-    inner = {child.name for path in named for child in _subfolders(path)}
+    inner = {child.name for path in named for child in subfolders(path)}
     rivals = [path for path in others if not NO_CLASS.fullmatch(path.name)]
     if not inner and len(named) > 1 and not others:
         raise InputError(
@@ -103,7 +94,7 @@ def _are_splits(root: Path, named: dict[Path, str], others: list[Path], how: Rea
     elif len(rivals) > 1 or any(is_image(each) for path in named for each in visible(path)):
         splits = False
     else:  # One more folder: a second class, unless it holds the first one's classes again.
-        splits = len(inner) > 1 and {child.name for child in _subfolders(rivals[0])} == inner
+        splits = len(inner) > 1 and {child.name for child in subfolders(rivals[0])} == inner
     names = listed([name_of(path.name) for path in (named if splits else [*others, *named])])
     layout = "splits" if splits else "classes"
     how.guess(root, "layout", layout, f"{names} are taken as {layout}")
@@ -112,7 +103,7 @@ def _are_splits(root: Path, named: dict[Path, str], others: list[Path], how: Rea
 
 def _labelled_files(folder: Path, how: Reading) -> dict[Path, str]:
     """Return the class of each file. A split without labels, as ImageNet's test, has none."""
-    classes = _subfolders(folder)
+    classes = subfolders(folder)
     if [path.name for path in classes] not in ([], ["images"]):
         return _by_class(folder, classes, how)
     kaggle_labels = folder.joinpath("../../../..", KAGGLE_LABELS).resolve()

@@ -1,11 +1,15 @@
-"""What a reader finds at a path, before missing splits are made."""
+"""What a reader finds at a path, and how it reads the names of files and folders."""
 
+import os
 import re
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from margrave.data.split import Split
+
+if TYPE_CHECKING:
+    from bs4 import UnicodeDammit
 
 SPLIT_NAMES = {
     "train": "train",
@@ -50,8 +54,21 @@ def split_named(name: str) -> str | None:
 
 def visible(folder: Path) -> list[Path]:
     """List a folder in order, without what operating systems and editors leave there."""
-    return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+    paths = (path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
+    return sorted(path for path in paths if path.name not in ("__MACOSX", "__pycache__", "@eaDir"))
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__", "@eaDir")
+def subfolders(folder: Path) -> list[Path]:
+    return [path for path in visible(folder) if path.is_dir()]
+
+
+def decoded(content: bytes) -> "UnicodeDammit":
+    from bs4 import UnicodeDammit
+
+    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
+
+
+def name_of(path: Path | str) -> str:
+    """Return a file's name as text that can be stored and shown, whatever bytes it has."""
+    name = str(path)
+    return name if name.isascii() else decoded(os.fsencode(name)).unicode_markup or name

@@ -15,11 +15,11 @@ from torch import Tensor
 from margrave.core.errors import InputError
 from margrave.core.progress import note, progress
 from margrave.core.text import listed
+from margrave.data.found import name_of
 from margrave.data.framing import Framing
 from margrave.data.limits import MAX_IMAGE_PIXELS, check_shape
 from margrave.data.options import Reading
 from margrave.data.storage import reading, store
-from margrave.data.text import name_of
 from margrave.data.units import LARGEST_SCALED_PIXEL, divisor
 
 # Pillow knows more formats, but it hands some, such as PostScript, to other programs.

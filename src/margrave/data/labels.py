@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from margrave.core.errors import InputError
+from margrave.core.text import listed
 from margrave.data.limits import MAX_CLASSES
+from margrave.data.options import Reading
 from margrave.data.split import Split
 
 WHOLE_NUMBER = re.compile(r"[-+]?[0-9]{1,18}")
@@ -37,14 +39,40 @@ def in_order(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(ordered)
 
 
-def classes_named(labels: Iterable[str], source: object) -> tuple[str, ...]:
-    """Return the classes of text labels, each under its most common spelling."""
-    spellings: dict[str, str] = {}
-    for name, _ in Counter(labels).most_common():
-        spellings.setdefault(key_of(name), tidy(name))
-    if len(spellings) > MAX_CLASSES:
-        raise InputError(f"{source} has {len(spellings):,} classes; the limit is {MAX_CLASSES:,}.")
-    return tuple(spellings[key] for key in in_order(spellings))
+def classes_and_labels(
+    texts: Mapping[str, Sequence[str]], sources: Mapping[str, object], how: Reading
+) -> tuple[tuple[str, ...], dict[str, Tensor]]:
+    """Number each split's text labels. A class takes its most common spelling in training."""
+    first = "train" if "train" in texts else next(iter(texts))
+    names: dict[str, str] = {}
+    for name, _ in Counter(texts[first]).most_common():
+        names.setdefault(key_of(name), tidy(name))
+    if len(names) > MAX_CLASSES:
+        raise InputError(
+            f"{sources[first]} has {len(names):,} classes; the limit is {MAX_CLASSES:,}."
+        )
+    classes = tuple(names[key] for key in in_order(names))
+    if how.option("exact_labels"):
+        texts = {name: list(map(tidy, each)) for name, each in texts.items()}
+        classes = in_order(set(texts[first]))
+    elif merged := _merged(texts):
+        how.warn(
+            f"In {sources[first]}, labels that differ only in letter case or spacing are one "
+            f"class: {'; '.join(map(listed, merged[:5]))}"
+            + (f"; and {len(merged) - 5:,} more such classes" if len(merged) > 5 else "")
+            + ". To keep them apart, set data.exact_labels=true."
+        )
+    return classes, {name: numbers_of(each, classes, sources[name]) for name, each in texts.items()}
+
+
+def _merged(texts: Mapping[str, Sequence[str]]) -> list[list[str]]:
+    spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for labels in texts.values():
+        for label, count in Counter(labels).items():
+            spellings[key_of(label)][tidy(label)] += count
+    return [
+        [name for name, _ in each.most_common()] for each in spellings.values() if len(each) > 1
+    ]
 
 
 def numbers_of(labels: Sequence[str], classes: Sequence[str], source: object) -> Tensor:

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from margrave.core.progress import note
 from margrave.core.text import listed
-from margrave.data.found import visible
+from margrave.data.found import name_of, visible
 from margrave.data.images import is_image
 from margrave.data.options import Reading
-from margrave.data.text import name_of
 
 UNREAD_IMAGES = {".heic", ".heif", ".hif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".tga", ".ico"}
 UNREAD_IMAGES |= {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raw", ".dcm", ".exr", ".eps", ".pdf"}

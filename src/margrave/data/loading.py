@@ -93,7 +93,7 @@ def read_files(
         raise InputError(f"Only image files are resized, and {source} has the shape {shape}.")
     guessed = {**options.get("guessed", {}), **found.guesses}
     options = {"seed": 0, **options} | ({"guessed": guessed} if guessed else {})
-    return Files(source, options, splits, found.classes, found.box, found.warnings, found.ignored)
+    return Files(**vars(replace(found, splits=splits)), source=source, options=options)
 
 
 def check_applied(files: Files, given: Mapping[str, Any]) -> None:

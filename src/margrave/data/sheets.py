@@ -16,6 +16,7 @@ from margrave.core.errors import InputError, unknown, warn
 from margrave.core.extras import require
 from margrave.core.progress import note
 from margrave.core.text import listed
+from margrave.data.found import decoded
 from margrave.data.limits import (
     MAX_TABLE_BYTES,
     MAX_TABLE_CELLS,
@@ -25,7 +26,6 @@ from margrave.data.limits import (
 from margrave.data.numbers import Cell, is_number, is_value, number
 from margrave.data.options import Reading
 from margrave.data.storage import reading
-from margrave.data.text import decoded
 
 SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".xlsx", ".xlsm", ".parquet", ".pq"}
 DELIMITERS = "\t;|,"

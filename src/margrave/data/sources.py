@@ -6,11 +6,10 @@ from pathlib import Path
 from margrave.core.errors import InputError
 from margrave.core.text import listed
 from margrave.data.arrays import holds_arrays, read_arrays
-from margrave.data.catalogue import CATALOGUE, catalogue_name, fetch
+from margrave.data.catalogue import CATALOGUE, catalogue_name, fetch, read_digits
 from margrave.data.cifar import holds_cifar, read_cifar
-from margrave.data.digits import read_digits
 from margrave.data.folders import KAGGLE_IMAGES, read_image_folder
-from margrave.data.found import Found, split_named, visible
+from margrave.data.found import Found, split_named, subfolders, visible
 from margrave.data.idx import holds_idx, read_idx_folder
 from margrave.data.images import is_image
 from margrave.data.options import Log, Reading
@@ -82,7 +81,7 @@ def _read_folder(folder: Path, how: Reading) -> Found:
             return read_idx_folder(folder)
         if holds_cifar(folder):
             return read_cifar(folder)
-        inner = [path for path in visible(folder) if path.is_dir()]
+        inner = subfolders(folder)
         if len(inner) < 2 and holds_arrays(folder):
             return read_arrays(folder, how)
         if len(inner) < 2 and (tables := split_tables(folder, how)):
@@ -98,5 +97,5 @@ def _read_folder(folder: Path, how: Reading) -> Found:
 def _only_wraps(folder: Path) -> bool:
     """Tell a folder that unpacking made, such as MNIST/raw, from a lone class or split."""
     return not split_named(folder.name) and (
-        holds_idx(folder) or holds_cifar(folder) or any(path.is_dir() for path in visible(folder))
+        holds_idx(folder) or holds_cifar(folder) or bool(subfolders(folder))
     )

@@ -15,11 +15,10 @@ from margrave.core.text import listed, printable
 from margrave.data.columns import Table, open_table
 from margrave.data.found import Found, split_named, visible
 from margrave.data.headers import LABEL_NAMES
-from margrave.data.labels import WHOLE_NUMBER, key_of
+from margrave.data.labels import WHOLE_NUMBER, classes_and_labels, key_of
 from margrave.data.numbers import MARKS, Cell, is_missing, is_number, number, text_of
 from margrave.data.options import Reading
 from margrave.data.sheets import is_table
-from margrave.data.spellings import classes_and_labels
 from margrave.data.split import Split
 
 IDENTIFIER = re.compile(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from margrave.core.errors import InputError
 from margrave.data import arrays
+from margrave.data.found import name_of
 from margrave.data.images import decode_images, is_image, survey
 from margrave.data.limits import check_shape
 from margrave.data.listing import UNREAD_IMAGES, files_under, images_among
@@ -19,7 +20,6 @@ from margrave.data.sheets import is_table
 from margrave.data.split import Split
 from margrave.data.storage import reading, store
 from margrave.data.tables import read_new_rows
-from margrave.data.text import name_of
 
 WIDENING: tuple[type[np.generic], ...] = (np.uint8, np.float32, np.float64)
 
