@@ -71,13 +71,12 @@ def holds_arrays(folder: Path) -> bool:
 
 def read_arrays(path: Path, how: Reading) -> Found:
     pairs = _pairs(path)
-    inputs = {}
-    for name, (stored, _) in pairs.items():
+    inputs, raw = {}, {}
+    for name, (stored, stored_labels) in pairs.items():
         each = arranged(stored, how)
         dtype = np.uint8 if each.are_bytes else np.float32
         inputs[name] = store(each.chunks(dtype), each.shape, dtype, [stored.path], repr(each))
-    raw = {name: _read_labels(stored) for name, (_, stored) in pairs.items()}
-    for name, (stored, stored_labels) in pairs.items():
+        raw[name] = _read_labels(stored_labels)
         if len(inputs[name]) != len(raw[name]):
             raise InputError(
                 f"{stored} holds {len(inputs[name]):,} examples, but {stored_labels.name} holds "
@@ -220,11 +219,9 @@ def _pairs(path: Path) -> dict[str, tuple[Stored, Stored]]:
     elif path.suffix.lower() == ".npy":
         split, role = _purpose(Stored(path)) or (None, None)
         other = (split, "labels" if role == "inputs" else "inputs")
-        beside = [array for array in _arrays_beside(path.parent) if _purpose(array) == other]
-        arrays = [Stored(path), *beside]
-        if unread := [
-            a.name for a in _arrays_beside(path.parent) if _purpose(a) and a not in arrays
-        ]:
+        beside = [array for array in _arrays_beside(path.parent) if _purpose(array)]
+        arrays = [Stored(path), *(array for array in beside if _purpose(array) == other)]
+        if unread := [array.name for array in beside if array not in arrays]:
             note(f"Not read: {listed(unread)} beside {path}. Give their folder to read them all.")
     else:
         arrays = arrays_in(path)

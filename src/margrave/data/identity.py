@@ -5,6 +5,7 @@ Runs store these keys, so the way in which they are computed must never change.
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 import torch
@@ -19,9 +20,7 @@ VALUES_PER_BATCH = 2**20
 
 def example_keys(split: Split) -> Tensor:
     """Return one int64 for each example. Inputs that are equal in float32 have the same key."""
-    keys = np.empty(len(split), np.uint64)
-    for start, inputs in _stored_batches(split):
-        keys[start : start + len(inputs)] = _keys(inputs)
+    keys = np.fromiter(chain.from_iterable(map(_keys, _stored_batches(split))), np.uint64)
     return torch.from_numpy(keys.view(np.int64))
 
 
@@ -32,7 +31,7 @@ def examples_identity(split: Split) -> str:
         digest.update(numbers.cpu().numpy().astype("<i8").tobytes())
     if split.stored.dtype == torch.float64:
         # Keys ignore what float32 rounds away, but a certificate holds for the exact input.
-        for _, inputs in _stored_batches(split):
+        for inputs in _stored_batches(split):
             remainder = inputs - inputs.float()
             digest.update(remainder[remainder.any(1)].numpy().astype("<f8").tobytes())
     return digest.hexdigest()
@@ -46,8 +45,8 @@ def digest_of(*numbers: Tensor) -> str:
     return digest.hexdigest()
 
 
-def _stored_batches(split: Split) -> Iterator[tuple[int, Tensor]]:
-    """Yield the position of each batch, and its stored values with one row for each example."""
+def _stored_batches(split: Split) -> Iterator[Tensor]:
+    """Yield the stored values of each batch, with one row for each example."""
     size = max(1, VALUES_PER_BATCH // max(1, math.prod(split.input_shape)))
     for start in range(0, len(split), size):
         part = slice(start, start + size)
@@ -55,7 +54,7 @@ def _stored_batches(split: Split) -> Iterator[tuple[int, Tensor]]:
             inputs = split.stored[part]
         else:
             inputs = split.stored.index_select(0, split.rows[part].to(split.stored.device))
-        yield start, inputs.detach().cpu().reshape(len(inputs), -1).contiguous()
+        yield inputs.detach().cpu().reshape(len(inputs), -1).contiguous()
 
 
 def _keys(inputs: Tensor) -> list[int]:

@@ -3,13 +3,14 @@
 import math
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import torch
+from numpy.lib.format import read_array_header_1_0, read_array_header_2_0, read_magic
 
 from margrave.core.errors import InputError
 from margrave.data.limits import check_expansion, check_shape
@@ -53,15 +54,16 @@ class Stored:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:
-        with reading(self.path, "a NumPy file"), self._file() as (file, size):
-            version = np.lib.format.read_magic(file)
-            first = version == (1, 0)
-            read = (
-                np.lib.format.read_array_header_1_0
-                if first
-                else np.lib.format.read_array_header_2_0
-            )
-            shape, by_column, dtype = read(file)
+        with reading(self.path, "a NumPy file"), ExitStack() as stack:
+            file: IO[bytes] = stack.enter_context(self.path.open("rb"))
+            size = self.path.stat().st_size
+            if self.member:
+                archive = stack.enter_context(zipfile.ZipFile(file))
+                file = stack.enter_context(archive.open(self.member))
+                size = archive.getinfo(self.member).file_size
+            is_first = read_magic(file) == (1, 0)
+            read_header = read_array_header_1_0 if is_first else read_array_header_2_0
+            shape, by_column, dtype = read_header(file)
             if dtype.kind not in "biufSU" or not 0 < dtype.itemsize <= LONGEST_TEXT_BYTES:
                 raise InputError(
                     f"{self} holds values of type {dtype}. Save plain numbers, or short text for "
@@ -74,15 +76,6 @@ class Stored:
                     f"{size - file.tell():,}."
                 )
             yield file, shape, by_column, dtype
-
-    @contextmanager
-    def _file(self) -> Iterator[tuple[IO[bytes], int]]:
-        if self.member is None:
-            with self.path.open("rb") as file:
-                yield file, self.path.stat().st_size
-        else:
-            with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as member:
-                yield member, archive.getinfo(self.member).file_size
 
 
 def arrays_in(path: Path) -> list[Stored]:

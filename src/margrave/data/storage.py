@@ -81,13 +81,20 @@ def store(
         return torch.from_numpy(array)
     pieces = (np.ascontiguousarray(chunk, dtype) for chunk in chunks)
     name = _cache_name(sources, (tuple(shape), dtype.__name__, part))
-    try:
+    with keeping("a cache", folder):
         folder.mkdir(parents=True, exist_ok=True)
         file = _cached(folder / name, pieces, size) if sources else _temporary(folder, pieces, size)
         return rows_in(file, shape, dtype)
+
+
+@contextmanager
+def keeping(what: str, folder: Path) -> Iterator[None]:
+    """Turn a failure to write to the cache into an error that says how to move it."""
+    try:
+        yield
     except OSError as error:
         raise InputError(
-            f"Cannot keep a cache in {folder}: {error.strerror or error}. "
+            f"Cannot keep {what} in {folder}: {error.strerror or error}. "
             "Set MARGRAVE_CACHE to another folder."
         ) from error
 

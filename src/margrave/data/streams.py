@@ -3,7 +3,6 @@
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 from margrave.core.errors import InputError
 from margrave.core.tensors import precise, raw_bytes
 from margrave.data.disk import rows_in
-from margrave.data.storage import cache_folder
+from margrave.data.storage import cache_folder, keeping
 
 BATCH_SIZE = 32
 IN_MEMORY_BYTES = 2**25
@@ -104,12 +103,11 @@ def _batches(loader: DataLoader[Any]) -> Iterator[Any]:
 def _as_pair(batch: Any) -> tuple[Any, Any]:
     if isinstance(batch, tuple | list) and len(batch) == 2:
         return batch[0], batch[1]
-    found = type(batch).__name__
-    if isinstance(batch, Mapping | tuple | list):
-        found = f"{found} of {len(batch)} items"
-    advice = f" {ONE_TENSOR}" if isinstance(batch, Mapping | tuple | list) else ""
+    several = isinstance(batch, Mapping | tuple | list)
+    rest = f" of {len(batch)} items. {ONE_TENSOR}" if several else "."
     raise InputError(
-        f"A Dataset or DataLoader must give (inputs, labels) pairs, not a {found}.{advice}"
+        f"A Dataset or DataLoader must give (inputs, labels) pairs, not a {type(batch).__name__}"
+        + rest
     )
 
 
@@ -127,20 +125,18 @@ def _tensor(values: Any) -> Tensor:
         return values.detach().cpu()
     try:
         array = np.asarray(values, order="C")
-        if array.dtype.kind in "SU":
-            raise InputError(
-                "Inputs and labels must be arrays of numbers, not text. Number the classes from 0; "
-                "text itself can be neither attacked nor certified."
-            )
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            return torch.from_numpy(array)
-    except InputError:
-        raise
+        if array.dtype.kind not in "SU":
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+                return torch.from_numpy(array)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"Inputs and labels must each be one array of numbers, of one shape: {error}"
         ) from error
+    raise InputError(
+        "Inputs and labels must be arrays of numbers, not text. Number the classes from 0; "
+        "text itself can be neither attacked nor certified."
+    )
 
 
 class _Spool:
@@ -172,7 +168,7 @@ class _Spool:
     def joined(self) -> Tensor:
         if self.file is None:
             return torch.cat(self.held)
-        with _disk():
+        with keeping("the examples", cache_folder()):
             self.file.flush()
             numpy_type = torch.empty(0, dtype=self.dtype).numpy().dtype.type
             return rows_in(self.file, (self.count, *self.shape), numpy_type)
@@ -189,7 +185,7 @@ class _Spool:
         self.count += len(batch)
         if self.file is None and self.count * batch[:1].nbytes <= IN_MEMORY_BYTES:
             return
-        with _disk():
+        with keeping("the examples", cache_folder()):
             if self.file is None:
                 # Not the system's temporary folder, which is often itself held in memory.
                 cache_folder().mkdir(parents=True, exist_ok=True)
@@ -197,14 +193,3 @@ class _Spool:
             for each in self.held:
                 self.file.write(raw_bytes(each))
         self.held.clear()
-
-
-@contextmanager
-def _disk() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot keep the examples in {cache_folder()}: {error.strerror or error}. "
-            "Set MARGRAVE_CACHE to another folder."
-        ) from error

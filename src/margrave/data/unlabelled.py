@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -66,16 +67,17 @@ def read_unlabelled(
     """
     how = how or Reading()
     parts = []
-    for each in _files(paths, how):
-        if isinstance(each, list):
-            part = _images(each, shape, how)
-        else:
-            part = (
-                _table(each, shape, features, how) if is_table(each) else _array(each, shape, how)
-            )
-        shape = shape or part.shape
-        _check_fit(part, shape)
-        parts.append(part)
+    for are_images, group in groupby(_files(paths, how), is_image):
+        for path in group:
+            if are_images:  # Neighbouring images are surveyed together.
+                part = _images([path, *group], shape, how)  # noqa: B031
+            elif is_table(path):
+                part = _table(path, shape, features, how)
+            else:
+                part = _array(path, shape, how)
+            shape = shape or part.shape
+            _check_fit(part, shape)
+            parts.append(part)
     assert shape is not None
     names = [name for part in parts for name in part.names]
     whole = (len(names), *shape)
@@ -86,31 +88,23 @@ def read_unlabelled(
     return Unlabelled(names, split, all(part.are_pixels for part in parts))
 
 
-def _files(paths: Sequence[Path], how: Reading) -> Iterator[Path | list[Path]]:
-    """Yield each table or array, and each run of images together, in the order given."""
-    images: list[Path] = []
+def _files(paths: Sequence[Path], how: Reading) -> Iterator[Path]:
+    """Yield the files in the order given, with a folder's images in its place."""
     for path in paths:
         if path.is_dir():
             with reading(path, "a folder of images"):
                 inside = images_among(list(files_under(path)), how)
             if not inside:
                 raise InputError(f"There are no images in {path} that can be read.")
-            images += inside
+            yield from inside
         elif not path.is_file():
             raise InputError(f"There is no file or folder {path}.")
-        elif is_image(path):
-            images.append(path)
-        elif is_table(path) or path.suffix.lower() in (".npy", ".npz"):
-            if images:
-                yield images
+        elif is_image(path) or is_table(path) or path.suffix.lower() in (".npy", ".npz"):
             yield path
-            images = []
         elif path.suffix.lower() in UNREAD_IMAGES:
             raise InputError(f"The format of {path} cannot be read. Convert it to PNG or JPEG.")
         else:
             raise InputError(f"{path} is not named as an image, a table or a NumPy file.")
-    if images:
-        yield images
 
 
 def _images(paths: list[Path], shape: tuple[int, ...] | None, how: Reading) -> Part:
