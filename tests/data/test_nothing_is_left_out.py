@@ -109,3 +109,15 @@ def test_latin_1_names_become_text(tmp_path):
         pytest.skip("this file system takes only Unicode names")
     assert found_in(tmp_path).classes == ("café", "tea")
     assert read_unlabelled([tmp_path], (3, 6, 8)).names[0].endswith("café/crème.png")
+
+
+@pytest.mark.parametrize(
+    ("classes", "dotted"), [("", ""), ("train", "train"), ("train", ""), ("unpacked", "")]
+)
+def test_a_folder_of_images_with_a_leading_dot_is_named(tmp_path, classes, dotted):
+    write_classes(tmp_path / classes, count=2)
+    write_classes(tmp_path / dotted, [".22 calibre", ".git", ".ipynb_checkpoints"], count=2)
+    (tmp_path / dotted / ".no images").mkdir()
+    with pytest.warns(MargraveWarning, match=r"leading dot: '\.22 calibre'\. Rename"):
+        found = found_in(tmp_path)
+    assert found.classes == ("cat", "dog") and len(found.warnings) == 1

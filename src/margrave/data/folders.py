@@ -9,7 +9,7 @@ from margrave.core.text import listed
 from margrave.data.found import Found, decoded, name_of, split_named, subfolders, visible
 from margrave.data.images import SURVEYED, is_image, read_images, survey
 from margrave.data.labels import in_order, numbers_of
-from margrave.data.listing import files_under, images_among
+from margrave.data.listing import files_under, images_among, warn_of_dotted_folders
 from margrave.data.options import Reading
 from margrave.data.split import Split
 from margrave.data.storage import reading
@@ -69,6 +69,7 @@ def _split_folders(root: Path, how: Reading) -> dict[str, Path]:
     if len(set(named.values())) < len(named):
         found = ", ".join(path.name for path in named)
         raise InputError(f"{root} has two folders for the same split, among {found}.")
+    warn_of_dotted_folders(root, how)
     if left_out := [*others, *filter(is_image, visible(root))]:
         how.warn(
             f"Left out of {root}, as no train, val or test folder: "
@@ -103,6 +104,7 @@ def _are_splits(root: Path, named: dict[Path, str], others: list[Path], how: Rea
 
 def _labelled_files(folder: Path, how: Reading) -> dict[Path, str]:
     """Return the class of each file. A split without labels, as ImageNet's test, has none."""
+    warn_of_dotted_folders(folder, how)
     classes = subfolders(folder)
     if [path.name for path in classes] not in ([], ["images"]):
         return _by_class(folder, classes, how)

@@ -1,5 +1,6 @@
 """The image files below a folder, and a word on every file that is not read."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,6 +12,10 @@ from margrave.data.options import Reading
 
 UNREAD_IMAGES = {".heic", ".heif", ".hif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".tga", ".ico"}
 UNREAD_IMAGES |= {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raw", ".dcm", ".exr", ".eps", ".pdf"}
+TOOLS_FOLDER = re.compile(
+    r"(?i)\.(git(hub)?|hg|svn|dvc|ipynb_checkpoints|(.+_)?cache|venv|tox|idea|vscode|thumbnails"
+    r"|trash(es|-\d+)?|appledouble|temporaryitems|snapshots?|stversions|@__thumb)"
+)
 
 
 def files_under(folder: Path, above: Sequence[Path] = ()) -> Iterator[Path]:
@@ -38,6 +43,16 @@ def images_among(files: Sequence[Path], how: Reading) -> list[Path]:
     if others:
         note(f"Skipped files that are not named as images ({_described(others)}).")
     return [path for path in files if is_image(path)]
+
+
+def warn_of_dotted_folders(folder: Path, how: Reading) -> None:
+    """Name the folders of images that a leading dot hides, unless a tool made them."""
+    dotted = [path for path in sorted(folder.glob(".*")) if not TOOLS_FOLDER.fullmatch(path.name)]
+    if names := [name_of(path.name) for path in dotted if any(map(is_image, path.rglob("*")))]:
+        how.warn(
+            f"Left out of {folder}, as hidden by a leading dot: {listed(names)}. "
+            "Rename a folder to use its images."
+        )
 
 
 def _described(paths: Sequence[Path]) -> str:

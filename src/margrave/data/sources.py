@@ -12,6 +12,7 @@ from margrave.data.folders import KAGGLE_IMAGES, read_image_folder
 from margrave.data.found import Found, split_named, subfolders, visible
 from margrave.data.idx import holds_idx, read_idx_folder
 from margrave.data.images import is_image
+from margrave.data.listing import warn_of_dotted_folders
 from margrave.data.options import Log, Reading
 from margrave.data.sheets import is_table
 from margrave.data.storage import reading
@@ -90,6 +91,7 @@ def _read_folder(folder: Path, how: Reading) -> Found:
             break
         if loose := [path.name for path in visible(folder) if is_image(path)]:
             how.warn(f"Read only {inner[0]}, and not the images beside it: {listed(loose, 3)}.")
+        warn_of_dotted_folders(folder, how)
         folder = inner[0]
     return read_image_folder(folder, how)
 
