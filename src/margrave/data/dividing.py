@@ -88,7 +88,11 @@ def divide(files: Files, *, avoid: Tensor | None = None, by_position: bool = Fal
     elif options.get("test") == 1:
         train, test = none, train
     else:
-        order, held = _draw_test(train, options.get("test", TEST_SHARE), seed, by_position)
+        share = options.get("test", TEST_SHARE)
+        order, held = _draw(train, share, seed, by_position)
+        if not held.any():
+            # With only a few distinct inputs, copies must be parted. A warning then counts them.
+            order, held = _draw(train, share, seed, by_position=True)
         if not held.any():
             raise InputError(
                 f"{files.source} has {len(train)} examples, too few to set some aside. "
@@ -109,9 +113,7 @@ def with_validation(
 ) -> tuple[Keyed, Keyed]:
     if share is None:
         share = min(VALIDATION_SHARE, MOST_VALIDATION_EXAMPLES / max(1, len(examples)))
-    if by_position:
-        return _parts(examples, *draw(examples.split.labels, share, seed))
-    return _parts(examples, *_draw_with_copies(examples, share, seed))
+    return _parts(examples, *_draw(examples, share, seed, by_position))
 
 
 def copies_warning(copies: int, total: int) -> list[str]:
@@ -140,23 +142,12 @@ def _parts(examples: Keyed, order: Tensor, held: Tensor) -> tuple[Keyed, Keyed]:
     return examples.subset(order[~held[order]]), examples.subset(order[held[order]])
 
 
-def _draw_test(
-    examples: Keyed, share: float, seed: int, by_position: bool
-) -> tuple[Tensor, Tensor]:
-    if not by_position:
-        order, held = _draw_with_copies(examples, share, seed)
-        if held.any():
-            return order, held
-    # With only a few distinct inputs, copies must be parted. A warning then counts them.
-    return draw(examples.split.labels, share, seed)
-
-
-def _draw_with_copies(examples: Keyed, share: float, seed: int) -> tuple[Tensor, Tensor]:
-    """Draw among the distinct inputs, and let the copies of each follow it."""
+def _draw(examples: Keyed, share: float, seed: int, by_position: bool) -> tuple[Tensor, Tensor]:
+    """Draw among the distinct inputs and let their copies follow, unless ``by_position``."""
     labels = examples.split.labels
     order, held = draw(labels, share, seed)
     originals = (occurrence(examples.keys) == 0).nonzero().flatten()
-    if len(originals) == len(examples):
+    if by_position or len(originals) == len(examples):
         return order, held
     drawn = originals[draw(labels[originals], share, seed)[1]]
     held = examples.among(examples.keys[drawn])

@@ -24,23 +24,16 @@ def divisor(how: Reading, source: object, kind: str, usual: float, why: str) -> 
     return float(chosen)
 
 
-def extremes(stored: Tensor) -> tuple[float, float]:
-    """Return the least and the greatest value, a few rows at a time. Bytes are pixels."""
-    if stored.dtype == torch.uint8:
-        return 0.0, 1.0
-    step = max(1, CHUNK_BYTES // (4 * math.prod(stored.shape[1:])))
-    low, high = math.inf, -math.inf
-    for start in range(0, len(stored), step):
-        ends = stored[start : start + step].aminmax()
-        low, high = min(low, float(ends.min)), max(high, float(ends.max))
-    return low, high
-
-
 def box_of(inputs: list[Tensor], how: Reading) -> tuple[float, float] | None:
     """Return [0, 1] if all values lie in it. Otherwise note whether they are raw values."""
-    lows, highs = zip(*map(extremes, inputs), strict=True)
-    if min(lows) >= 0 and max(highs) <= 1:
-        return 0.0, 1.0
-    if len(inputs[0].shape) != 4 or max(highs) > LARGEST_SCALED_PIXEL:
+    low, high = 0.0, 1.0
+    for stored in (each for each in inputs if each.dtype != torch.uint8):  # Bytes are pixels.
+        step = max(1, CHUNK_BYTES // (4 * math.prod(stored.shape[1:])))
+        for start in range(0, len(stored), step):
+            ends = stored[start : start + step].aminmax()
+            low, high = min(low, float(ends.min)), max(high, float(ends.max))
+    if (low, high) == (0, 1):
+        return low, high
+    if len(inputs[0].shape) != 4 or high > LARGEST_SCALED_PIXEL:
         how.log.guesses["pixels"] = False
     return None
