@@ -7,9 +7,9 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 
 from margrave.attacks.base import ATTACKS
+from margrave.attacks.batch import copy_rows
 from margrave.attacks.losses import LOSSES, Loss, lead_of, targeted_dlr
 from margrave.attacks.search import Search, SearchState
-from margrave.attacks.transfers import copy_rows
 from margrave.core.errors import InputError
 from margrave.core.settings import checked
 from margrave.core.tensors import per_example

@@ -1,18 +1,18 @@
 """What an attack is."""
 
 from abc import ABC, abstractmethod
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 import torch
 from torch import Generator, Tensor, nn
 
-from margrave.attacks.gradients import differentiable, ordinary
 from margrave.attacks.oracle import Oracle
 from margrave.core.caching import constant_weights, in_training_step
 from margrave.core.errors import InputError, warn
-from margrave.core.evaluation import evaluation_mode, placement
+from margrave.core.evaluation import evaluation_mode, ordinary_weights, placement
 from margrave.core.outputs import forget_head
 from margrave.core.registry import Registry
 from margrave.threats.additive import Additive, Region
@@ -67,6 +67,18 @@ def check_support(attack: Attack, threat: Threat) -> None:
         raise InputError(
             f"The attack {name_of(attack)} does not support the threat {threat.norm!r}."
         )
+
+
+@contextmanager
+def differentiable(model: nn.Module) -> Iterator[None]:
+    """Leave inference mode, whose tensors autograd refuses to save for the backward pass."""
+    with torch.inference_mode(False), ordinary_weights(model):
+        yield
+
+
+def ordinary(tensor: Tensor) -> Tensor:
+    """Return the values in a tensor that autograd may save. Call it outside inference mode."""
+    return tensor.detach().clone() if tensor.is_inference() else tensor.detach()
 
 
 class RegionAttack(ABC):

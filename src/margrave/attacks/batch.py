@@ -8,7 +8,24 @@ from torch import Tensor
 from margrave.attacks.base import Candidates
 from margrave.attacks.losses import Loss
 from margrave.attacks.oracle import Oracle, Probe
+from margrave.core.tensors import per_example
 from margrave.threats.additive import Region
+
+
+def copy_rows(target: Tensor, source: Tensor, chosen: Tensor, rows: Tensor | None = None) -> None:
+    """Copy the ``chosen`` rows of ``source`` to their places ``rows`` in ``target``.
+
+    A CPU is fastest when it copies only those. A GPU would have to wait to learn which they are.
+    """
+    if target.is_cpu:
+        if len(picked := chosen.nonzero()[:, 0]):
+            places = picked if rows is None else rows[picked]
+            target.index_copy_(0, places, source.index_select(0, picked))
+    elif rows is None:
+        target.copy_(source.where(per_example(chosen, source), target))
+    else:
+        before = target.index_select(0, rows)
+        target.index_copy_(0, rows, source.where(per_example(chosen, source), before))
 
 
 class ActiveBatch:
@@ -54,9 +71,6 @@ class ActiveBatch:
         """Take the points that the active examples reached with their last step."""
         self.points.index_copy_(0, self.rows, points)
 
-    def candidates(self) -> Candidates:
-        return Candidates(self.points, self.steps)
-
 
 def ascend(
     batch: ActiveBatch,
@@ -76,4 +90,4 @@ def ascend(
         moved = points.addcmul(region.direction(gradient), region.radii, value=size)
         points = region.project(moved if noise is None else moved + noise(region), nearest=nearest)
     batch.finish(points)
-    return batch.candidates()
+    return Candidates(batch.points, batch.steps)

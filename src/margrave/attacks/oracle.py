@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from margrave.attacks.gradients import tolerating_writes
 from margrave.attacks.losses import Loss, Trial, margins
 from margrave.core.devices import is_out_of_memory
 from margrave.core.errors import InputError
 from margrave.core.outputs import Model, unsquashed_logits
 from margrave.core.tensors import precise
+
+SPLITS = {"chunk", "split", "split_with_sizes", "tensor_split", "unbind"}
 
 
 class Probe(NamedTuple):
@@ -141,7 +143,7 @@ class Oracle:
         gradient = None
         with torch.set_grad_enabled(differentiate):
             points = points.detach().requires_grad_(differentiate)
-            with tolerating_writes() if self.writes_in_place else nullcontext():
+            with _tolerating_writes() if self.writes_in_place else nullcontext():
                 logits = self._forward(points)
             values = loss(Trial(points, logits, labels, rows))
             if values.requires_grad:
@@ -162,3 +164,31 @@ def _mean(draws: list[Tensor]) -> Tensor:
 
 def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+@contextmanager
+def _tolerating_writes() -> Iterator[None]:
+    """Record a forward pass whose in-place writes would spoil its gradient, at a cost in memory.
+
+    In evaluation mode Dropout returns its very input, so an in-place ReLU after it overwrites
+    values that an earlier layer saved. Here every layer saves a copy.
+    """
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: tensor.detach().clone(), lambda tensor: tensor
+    )
+    with hooks, _SeparateViews():
+        yield
+
+
+class _SeparateViews(TorchFunctionMode):
+    """Takes each part of a split as a view of its own, the only kind that autograd lets change."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") not in SPLITS or not args:
+            return result
+        return tuple(
+            args[0].as_strided(part.shape, part.stride(), part.storage_offset()) for part in result
+        )

@@ -11,10 +11,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Generator, Tensor
 
 from margrave.attacks.base import ATTACKS, Candidates, RegionAttack
-from margrave.attacks.batch import ActiveBatch, ascend
+from margrave.attacks.batch import ActiveBatch, ascend, copy_rows
 from margrave.attacks.losses import LOSSES, cross_entropy, divergence_from, guided
 from margrave.attacks.oracle import Oracle
-from margrave.attacks.transfers import copy_rows
 from margrave.core.errors import InputError, warn
 from margrave.core.settings import Share, checked
 from margrave.threats.additive import Region

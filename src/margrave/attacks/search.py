@@ -1,16 +1,16 @@
 """Attacks that look for a wrong answer, and leave each example as soon as they have one."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import TypeGuard
 
 import torch
 from torch import Generator, Tensor
 
 from margrave.attacks.base import Attack, Candidates, RegionAttack
-from margrave.attacks.batch import ActiveBatch
+from margrave.attacks.batch import ActiveBatch, copy_rows
 from margrave.attacks.losses import margins, pick
 from margrave.attacks.oracle import Oracle
-from margrave.attacks.transfers import copy_rows
 from margrave.threats.additive import Region
 
 
@@ -33,9 +33,10 @@ class SearchState(ActiveBatch):
         targets: Tensor | None = None,
         owners: Tensor | None = None,
         starts: Tensor | None = None,
+        on_step: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(oracle, region, labels)
-        self.generator = Generator().manual_seed(seed)
+        self.generator, self.on_step = Generator().manual_seed(seed), on_step
         self.seeds, self.targets, self.starts = seeds, targets, starts
         self.owners = None
         if owners is not None:
@@ -57,6 +58,7 @@ class SearchState(ActiveBatch):
         return self.region.corner(self.noise().to(self.region.radii))
 
     def observe(self, points: Tensor, logits: Tensor) -> Tensor | None:
+        self.on_step()
         found = margins(logits, self.labels).to(self.margins.dtype)
         lowest = self.margins.index_select(0, self.rows)
         copy_rows(self.points, points, found < lowest, self.rows)

@@ -11,9 +11,9 @@ from pydantic import PositiveInt
 from torch import Generator, Tensor
 
 from margrave.attacks.base import ATTACKS
+from margrave.attacks.batch import copy_rows
 from margrave.attacks.losses import margins
 from margrave.attacks.search import Search, SearchState
-from margrave.attacks.transfers import copy_rows, uploaded
 from margrave.core.settings import checked
 from margrave.threats.additive import Region
 from margrave.threats.kind import Kind
@@ -125,10 +125,23 @@ class Square(Search):
             proposal = next_proposal(points, batch.region, layout, share)
 
 
+def _uploaded(device: torch.device, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Send tensors from the CPU to ``device`` in one transfer, since a GPU waits for each."""
+    if device.type == "cpu":
+        return tensors
+    # Only float64 holds every index exactly.
+    dtype = torch.float32 if all(each.dtype == torch.float32 for each in tensors) else torch.float64
+    packed = torch.cat([each.flatten().to(dtype) for each in tensors]).to(device)
+    parts = packed.split([each.numel() for each in tensors])
+    return tuple(
+        part.view(each.shape).to(each.dtype) for part, each in zip(parts, tensors, strict=True)
+    )
+
+
 def _repaint(points: Tensor, region: Region, layout: Layout, share: float) -> Tensor:
     """Set a window to one end of its range; to the other end where that would change nothing."""
     where = layout.window(*layout.sides(share, odd=False))
-    where, raised = uploaded(points.device, where, layout.signs(len(where)) > 0)
+    where, raised = _uploaded(points.device, where, layout.signs(len(where)) > 0)
     shape = (len(points), layout.channels, -1)
     now, low, high = (
         values.reshape(shape).index_select(2, where) for values in (points, region.low, region.high)
@@ -142,7 +155,7 @@ def _move_energy(points: Tensor, region: Region, layout: Layout, share: float) -
     """Empty one window, and spend its share of the radius on a new pattern in another."""
     sides = layout.sides(share, odd=layout.ordered)
     windows = [layout.window(*sides) for _ in range(2)]
-    filled, emptied, either, pattern = uploaded(
+    filled, emptied, either, pattern = _uploaded(
         points.device, *windows, torch.cat(windows).unique(), layout.pattern(*sides)
     )
     changes = region.changes(points).reshape(len(points), layout.channels, -1)
@@ -178,7 +191,7 @@ class Noise(Search):
             # One shuffle turns every row's noise into a fresh draw, whatever its batch.
             order = torch.randperm(noise[0].numel(), generator=batch.generator)
             signs = torch.randn(noise.shape[1:], generator=batch.generator).sign()
-            order, signs = uploaded(noise.device, order, signs)
+            order, signs = _uploaded(noise.device, order, signs)
             points = batch.region.corner(noise.flatten(1)[:, order].view_as(noise) * signs)
             (noise,) = batch.review(points, batch.oracle.logits(points), noise)
             if batch.over:

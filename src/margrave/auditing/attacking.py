@@ -1,6 +1,6 @@
 """The attacking half of an audit: the plan, the attacks that join it, the probes and the tally."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import count
 
 import torch
@@ -10,14 +10,12 @@ from margrave.attacks.base import Attack, check_support, name_of, supports
 from margrave.attacks.driver import made_for
 from margrave.auditing import plan, probes, soundness
 from margrave.auditing.checks import masking_checks
-from margrave.auditing.inspection import Traits
 from margrave.auditing.record import Tally
 from margrave.auditing.runner import AttackRunner
 from margrave.auditing.state import Stage
-from margrave.certificates.record import Certificate
 from margrave.core.errors import InputError
 from margrave.core.progress import note
-from margrave.threats.threat import Effort, Threat
+from margrave.threats.threat import Threat
 
 
 def joining(given: Sequence[Attack], threat: Threat) -> dict[str, Attack]:
@@ -35,26 +33,16 @@ def joining(given: Sequence[Attack], threat: Threat) -> dict[str, Attack]:
     named: dict[str, Attack] = {}
     for attack in attacks:
         check_support(attack, threat)
-        names = _numbered(name_of(attack).replace(", ", " "))
+        name = name_of(attack).replace(", ", " ")
+        names = (name if number == 1 else f"{name} ({number})" for number in count(1))
         named[next(each for each in names if each not in taken and each not in named)] = attack
     return named
 
 
-def _numbered(name: str) -> Iterator[str]:
-    return (name if number == 1 else f"{name} ({number})" for number in count(1))
-
-
-def run_attacks(
-    runner: AttackRunner,
-    traits: Traits,
-    effort: Effort,
-    certified: Tensor,
-    proved: Tensor,
-    certificate: Certificate | None,
-) -> bool:
+def run_attacks(runner: AttackRunner, certified: Tensor, proved: Tensor) -> bool:
     """Run the effort's plan and the probes. Return whether a flag made the audit escalate."""
-    scheduler = plan.Scheduler(runner, certified, certificate)
-    for planned in plan.FOR_RANDOM_MODELS if traits.random else plan.PLANS[effort]:
+    scheduler = plan.Scheduler(runner, certified)
+    for planned in plan.FOR_RANDOM_MODELS if runner.traits.random else plan.PLANS[runner.effort]:
         scheduler.play(planned)
     for name, attack in runner.joined.items():
         scheduler.finish(plan.PlannedAttack(name, attack))
@@ -63,10 +51,10 @@ def run_attacks(
     probes.try_weak_attacks(runner, certified)
     probes.try_other_radii(runner, proved)
     probes.try_a_huge_radius(runner)
-    flags = [check.name for check in masking_checks(runner, traits, certified) if check.flagged]
-    if flags and not traits.random:
+    flags = [check.name for check in masking_checks(runner, certified) if check.flagged]
+    if flags and not runner.traits.random:
         note(f"Signs of gradient masking ({', '.join(flags)}): every survivor gets every attack.")
-        for planned in plan.ESCALATIONS[effort]:
+        for planned in plan.ESCALATIONS[runner.effort]:
             scheduler.finish(planned)
     return bool(flags)
 

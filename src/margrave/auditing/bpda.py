@@ -19,16 +19,7 @@ ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "sign"}
 FLOOR_DIVISIONS = {"floor_divide", "__floordiv__"}
 CASTS = {"to", "type", "type_as", "float", "double", "half", "byte", "short", "int", "long"}
 ARITHMETIC = {"div", "true_divide", "__truediv__", "mul", "__mul__", "__rmul__"}
-COMPARISONS = {
-    "gt": 1,
-    "ge": 1,
-    "__gt__": 1,
-    "__ge__": 1,
-    "lt": -1,
-    "le": -1,
-    "__lt__": -1,
-    "__le__": -1,
-}
+GREATER, LESS = {"gt", "ge", "__gt__", "__ge__"}, {"lt", "le", "__lt__", "__le__"}
 
 
 def _with_slope_of(value: Tensor, smooth: Tensor) -> Tensor:
@@ -38,9 +29,7 @@ def _with_slope_of(value: Tensor, smooth: Tensor) -> Tensor:
 class Watch(TorchFunctionMode):
     """Notes whether a forward pass differentiates."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.differentiates = False
+    differentiates = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -76,8 +65,8 @@ class StraightThrough(TorchFunctionMode):
             return _with_slope_of(result, first)
         if name in FLOOR_DIVISIONS or kwargs.get("rounding_mode"):
             return _with_slope_of(result, first / args[1])
-        if name in COMPARISONS or (name in CASTS and not result.is_floating_point()):
-            self._sources[id(result)] = (result, first * COMPARISONS.get(name, 1))
+        if name in GREATER | LESS or (name in CASTS and not result.is_floating_point()):
+            self._sources[id(result)] = (result, first * (-1 if name in LESS else 1))
         return result
 
 

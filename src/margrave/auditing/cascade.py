@@ -1,7 +1,9 @@
 """The audit: prove what can be proved, attack the rest, and check that the attacks worked."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -9,21 +11,18 @@ from typing import Any, cast
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from margrave.attacks.base import Attack
-from margrave.attacks.gradients import differentiable
+from margrave.attacks.base import Attack, differentiable
 from margrave.auditing import probes
 from margrave.auditing.attacking import run_attacks, tallies
-from margrave.auditing.checkpoint import Checkpoint
+from margrave.auditing.checkpoint import resuming
 from margrave.auditing.checks import Check, masking_checks
 from margrave.auditing.claims import UNNAMED, check_certificate, claims, names_its_subject
 from margrave.auditing.examples import exhibits
-from margrave.auditing.inspection import Traits
 from margrave.auditing.plan import scout
 from margrave.auditing.preparation import prepare
 from margrave.auditing.record import Audit
 from margrave.auditing.runner import AttackRunner
-from margrave.auditing.soundness import SoundnessCheck, attack_certified
-from margrave.auditing.subject import Subject
+from margrave.auditing.soundness import attack_certified, check_break
 from margrave.certificates.prove import prove
 from margrave.certificates.record import Certificate
 from margrave.certificates.schedule import Schedule, steps_for
@@ -66,18 +65,11 @@ def audit(
         raise InputError("audit takes a torch.nn.Module, examples and a Threat, in this order.")
     join()
     with differentiable(model), judging(model):
-        split = as_split(examples)
-        runner, traits = prepare(model, split, threat, effort, seed, batch_size, attacks)
-        subject = Subject.of(model, split, threat)
+        runner = prepare(model, as_split(examples), threat, effort, seed, batch_size, attacks)
         if certificate is not None:
-            check_certificate(certificate, subject, runner)
-        if resume is None:
-            return _Cascade(model, runner, traits, effort, subject).run(certificate)
-        checkpoint = Checkpoint(Path(resume), model, runner, subject, effort)
-        checkpoint.load()
-        with checkpoint.keeping():
-            cascade = _Cascade(model, runner, traits, effort, subject, checkpoint)
-            return cascade.run(certificate or checkpoint.certificate)
+            check_certificate(certificate, runner)
+        with nullcontext() if resume is None else resuming(runner, Path(resume)):
+            return _cascade(runner, certificate or runner.state.certificate)
 
 
 @dataclass
@@ -90,94 +82,77 @@ class _Scouting:
         schedule.give_up(scout(self.runner, schedule.certificate.certified))
 
 
-@dataclass
-class _Cascade:
-    model: nn.Module
-    runner: AttackRunner
-    traits: Traits
-    effort: Effort
-    subject: Subject
-    checkpoint: Checkpoint | None = None
+def _cascade(runner: AttackRunner, certificate: Certificate | None) -> Audit:
+    state, split, warnings = runner.state, runner.split, list[str]()
+    if not runner.traits.random and not (certificate and names_its_subject(certificate)):
+        unnamed, certificate = certificate, None
+        try:
+            certificate = _certify(runner, unnamed)
+            warnings += [UNNAMED] if unnamed else []
+        except UnboundedError as refusal:
+            warnings.append(f"Nothing is certified. {refusal}")
+    state.certificate = certificate
+    certified, proved = claims(certificate, runner)
+    runner.on_break = partial(check_break, runner.model, split, runner.threat, proved)
+    for example in (state.broken & (state.distances < proved)).nonzero():
+        runner.on_break(int(example), state.points[example][0])
 
-    def run(self, certificate: Certificate | None) -> Audit:
-        runner, warnings = self.runner, list[str]()
-        if not self.traits.random and not (certificate and names_its_subject(certificate)):
-            unnamed, certificate = certificate, None
-            try:
-                certificate = self._certify(unnamed)
-                warnings += [UNNAMED] if unnamed else []
-            except UnboundedError as refusal:
-                warnings.append(f"Nothing is certified. {refusal}")
-        if self.checkpoint is not None:
-            self.checkpoint.certificate = certificate
-        certified, proved = claims(certificate, runner)
-        self._check_breaks_against(proved)
+    escalated = runner.threat.radius > 0 and run_attacks(runner, certified, proved)
+    if certificate is not None:
+        attack_certified(runner, certified, proved)
+        warnings += certificate.warnings
 
-        escalated = runner.threat.radius > 0 and run_attacks(
-            runner, self.traits, self.effort, certified, proved, certificate
+    checks = masking_checks(runner, certified)
+    flags = [str(check) for check in checks if check.flagged]
+    warnings += _caveats(runner, certified, checks)
+    return Audit(
+        threat=runner.threat,
+        effort=runner.effort,
+        seed=runner.seed,
+        escalated=escalated,
+        labels=split.labels,
+        correct=runner.correct,
+        certified=certified & ~state.broken,
+        broken=state.broken,
+        adversarial=state.points.only(state.broken).whole_if_small(),  # type: ignore[arg-type]
+        certificate=certificate,
+        checks=checks,
+        attacks=tallies(runner),
+        warnings=list(dict.fromkeys(flags + warnings)),
+        classes=split.classes,
+        curve=probes.accuracy_curve(runner, proved),
+        exhibits=exhibits(runner),
+        model_identity=runner.subject.model,
+        examples_identity=runner.subject.examples,
+    )
+
+
+def _certify(runner: AttackRunner, like: Certificate | None) -> Certificate:
+    """Make a certificate, at the effort and level of ``like`` if that is given."""
+    effort = cast(Effort, like.effort) if like else runner.effort
+    return prove(
+        runner.model,
+        runner.split,
+        runner.threat,
+        steps_for(effort, _Scouting(runner)),
+        effort=effort,
+        level=like.level if like else 1,
+        identities=(runner.subject.model, runner.subject.examples),
+    )
+
+
+def _caveats(runner: AttackRunner, certified: Tensor, checks: list[Check]) -> list[str]:
+    split = runner.split
+    caveats = [*runner.traits.guesses, *seen_warnings(runner.model, split)]
+    caveats += baseline_warnings(split.labels, runner.clean.predictions, split.classes)
+    if rounded := int((certified & runner.state.broken).sum()):
+        caveats.append(
+            f"{rounded} examples are proved in exact arithmetic but broken by the rounding of "
+            f"{runner.judge.dtype}. They count as broken."
         )
-        if certificate is not None:
-            attack_certified(runner, certified, proved)
-            warnings += certificate.warnings
-
-        state, split, checks = runner.state, runner.split, self._checks(certified)
-        flags = [str(check) for check in checks if check.flagged]
-        warnings += self._caveats(certified, checks)
-        return Audit(
-            threat=runner.threat,
-            effort=self.effort,
-            seed=runner.seed,
-            escalated=escalated,
-            labels=split.labels,
-            correct=runner.correct,
-            certified=certified & ~state.broken,
-            broken=state.broken,
-            adversarial=state.points.only(state.broken).whole_if_small(),  # type: ignore[arg-type]
-            certificate=certificate,
-            checks=checks,
-            attacks=tallies(runner),
-            warnings=list(dict.fromkeys(flags + warnings)),
-            classes=split.classes,
-            curve=probes.accuracy_curve(runner, proved),
-            exhibits=exhibits(runner),
-            model_identity=self.subject.model,
-            examples_identity=self.subject.examples,
-        )
-
-    def _certify(self, like: Certificate | None) -> Certificate:
-        """Make a certificate, at the effort and level of ``like`` if that is given."""
-        runner, effort = self.runner, cast(Effort, like.effort) if like else self.effort
-        return prove(
-            self.model,
-            runner.split,
-            runner.threat,
-            steps_for(effort, _Scouting(runner)),
-            effort=effort,
-            level=like.level if like else 1,
-            identities=(self.subject.model, self.subject.examples),
-        )
-
-    def _caveats(self, certified: Tensor, checks: list[Check]) -> list[str]:
-        runner, split = self.runner, self.runner.split
-        caveats = [*self.traits.guesses, *seen_warnings(self.model, split)]
-        caveats += baseline_warnings(split.labels, runner.clean.predictions, split.classes)
-        if rounded := int((certified & runner.state.broken).sum()):
-            caveats.append(
-                f"{rounded} examples are proved in exact arithmetic but broken by the rounding of "
-                f"{runner.judge.dtype}. They count as broken."
-            )
-        if runner.threat.radius and probes.HUGE not in runner.state.stages:
-            caveats.append(f"Most checks for gradient masking cannot run at {runner.threat}.")
-        lack = next(filter(None, gather(runner.guide.lack)), None)
-        if lack and not any(check.flagged and check.name == "zero gradient" for check in checks):
-            caveats.append(f"Some attacks had no gradient to follow, so they were weak. {lack}")
-        return caveats
-
-    def _check_breaks_against(self, proved: Tensor) -> None:
-        runner, state = self.runner, self.runner.state
-        runner.on_break = SoundnessCheck(self.model, runner.split, runner.threat, proved)
-        for example in (state.broken & (state.distances < proved)).nonzero():
-            runner.on_break(int(example), state.points[example][0])
-
-    def _checks(self, certified: Tensor) -> list[Check]:
-        return masking_checks(self.runner, self.traits, certified)
+    if runner.threat.radius and probes.HUGE not in runner.state.stages:
+        caveats.append(f"Most checks for gradient masking cannot run at {runner.threat}.")
+    lack = next(filter(None, gather(runner.guide.lack)), None)
+    if lack and not any(check.flagged and check.name == "zero gradient" for check in checks):
+        caveats.append(f"Some attacks had no gradient to follow, so they were weak. {lack}")
+    return caveats

@@ -97,11 +97,11 @@ class Check:
 Finding = tuple[str, bool, str]
 
 
-def masking_checks(runner: AttackRunner, traits: Traits, certified: torch.Tensor) -> list[Check]:
-    findings = list(_of_the_model(traits))
+def masking_checks(runner: AttackRunner, certified: torch.Tensor) -> list[Check]:
+    findings = list(_of_the_model(runner.traits))
     if probes.HUGE in runner.state.stages:
         findings += _of_late_breaks(runner)
-        findings += [_of_plain_pgd(runner, traits, certified), *_of_other_radii(runner)]
+        findings += [_of_plain_pgd(runner, certified), *_of_other_radii(runner)]
     return [Check(*finding, *EXPLANATIONS[finding[0]]) for finding in findings]
 
 
@@ -110,24 +110,13 @@ def _notable(count: int, total: int, share: float = 0.002) -> bool:
 
 
 def _of_the_model(traits: Traits) -> Iterator[Finding]:
-    def says(holds: bool, yes: str, no: str) -> tuple[bool, str]:
-        return holds, yes if holds else no
-
-    yield "random model", *says(traits.random, "Five passes differed.", "Five passes agreed.")
-    yield (
-        "probabilities",
-        *says(
-            traits.probabilities,
-            "All outputs are 0 or more and sum to 1.",
-            "The outputs are logits.",
-        ),
-    )
-    yield (
-        "inner optimisation",
-        *says(
-            traits.differentiates, "The model calls autograd.", "The model does not call autograd."
-        ),
-    )
+    yield "random model", traits.random, f"Five passes {'differed' if traits.random else 'agreed'}."
+    if traits.probabilities:
+        yield "probabilities", True, "All outputs are 0 or more and sum to 1."
+    else:
+        yield "probabilities", False, "The outputs are logits."
+    calls = "calls" if traits.differentiates else "does not call"
+    yield "inner optimisation", traits.differentiates, f"The model {calls} autograd."
     sampled = traits.sampled
     yield (
         "saturated logits",
@@ -170,8 +159,8 @@ def _of_late_breaks(runner: AttackRunner) -> Iterator[Finding]:
             yield name, _notable(broke, len(clean)), finding
 
 
-def _of_plain_pgd(runner: AttackRunner, traits: Traits, certified: torch.Tensor) -> Finding:
-    stage = runner.state.stages[probes.PLAIN]
+def _of_plain_pgd(runner: AttackRunner, certified: torch.Tensor) -> Finding:
+    stage, traits = runner.state.stages[probes.PLAIN], runner.traits
     missed = int((runner.state.broken[stage.examples] & ~stage.fell).sum())
     gap = missed / max(len(stage.examples), 1) * float((runner.correct & ~certified).float().mean())
     level = traits.margin_spread < 0.3

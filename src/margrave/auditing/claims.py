@@ -17,17 +17,17 @@ def names_its_subject(certificate: Certificate) -> bool:
     return bool(certificate.model_identity and certificate.examples_identity)
 
 
-def check_certificate(certificate: Certificate, subject: Subject, runner: AttackRunner) -> None:
-    """Refuse a certificate that is seen to be about anything but ``subject``."""
+def check_certificate(certificate: Certificate, runner: AttackRunner) -> None:
+    """Refuse a certificate that is seen to be about anything but the runner's subject."""
     if not isinstance(certificate, Certificate):
         raise InputError(f"certificate= must be a Certificate, not {type(certificate).__name__}.")
     if runner.judge.draws > 1:
         raise InputError("The model is random, so no certificate= can hold for it.")
     if certificate.model_identity and certificate.examples_identity:
         its = Subject(certificate.model_identity, certificate.examples_identity, certificate.threat)
-        others = subject.differences(its)
+        others = runner.subject.differences(its)
     else:
-        others = threat_differences(certificate.threat, subject.threat)
+        others = threat_differences(certificate.threat, runner.threat)
     if not others and not torch.equal(certificate.labels, runner.split.labels):
         others = ["other examples (their labels differ)"]
     if not others and _answers_differ(certificate, runner):

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from margrave.auditing.points import Points
 from margrave.auditing.runner import AttackRunner
@@ -15,14 +15,13 @@ from margrave.core.errors import InputError
 from margrave.core.files import to_json
 from margrave.core.progress import note
 from margrave.core.tensors import raw_bytes
-from margrave.threats.threat import Effort
 
 
-def fingerprint(model: nn.Module, runner: AttackRunner, effort: Effort) -> str:
+def fingerprint(runner: AttackRunner) -> str:
     """Return version 1's hash of an audit's settings, weights and examples."""
     split = runner.split
-    digest = hashlib.sha256(to_json([runner.threat.record(), effort, runner.seed]).encode())
-    weights = [each for each in model.state_dict().values() if isinstance(each, Tensor)]
+    digest = hashlib.sha256(to_json([runner.threat.record(), runner.effort, runner.seed]).encode())
+    weights = [each for each in runner.model.state_dict().values() if isinstance(each, Tensor)]
     parts = row_slices((len(split), *split.input_shape), torch.float32)
     for tensors in (weights, [split.labels], (split.batch(part)[0] for part in parts)):
         for tensor in tensors:

@@ -15,7 +15,6 @@ from margrave.attacks.search import is_stepwise, nearest_rivals
 from margrave.attacks.square import Square
 from margrave.auditing.runner import AttackRunner, Start
 from margrave.auditing.state import Stage
-from margrave.certificates.record import Certificate
 from margrave.threats.threat import Effort
 
 SHORT = APGD(steps=10, loss="margin")
@@ -107,14 +106,14 @@ def scout(runner: AttackRunner, certified: Tensor) -> Tensor:
     return (~runner.correct).index_fill(0, stage.examples[stage.broke], True)
 
 
-def _open_rivals(runner: AttackRunner, among: Tensor, certificate: Certificate | None) -> Tensor:
+def _open_rivals(runner: AttackRunner, among: Tensor) -> Tensor:
     """Return the nearest rivals that the certificate leaves open; -1 fills the other places."""
     labels, count = runner.split.labels, min(MOST_RIVALS, runner.clean.classes - 1)
 
     def nearest(examples: Tensor) -> list[Tensor]:
         logits = runner.guide.logits(runner.inputs(examples)).cpu()
         closed = torch.zeros_like(logits, dtype=torch.bool)
-        if certificate is not None:
+        if (certificate := runner.state.certificate) is not None:
             closed = ~certificate.open_classes[examples]
         closed.scatter_(1, labels[examples, None], True)
         rivals = nearest_rivals(logits.masked_fill(closed, -torch.inf), labels[examples], count)
@@ -129,11 +128,9 @@ def _open_rivals(runner: AttackRunner, among: Tensor, certificate: Certificate |
 class Scheduler:
     """Attacks the examples that are neither certified nor broken, at their open classes only."""
 
-    def __init__(
-        self, runner: AttackRunner, certified: Tensor, certificate: Certificate | None
-    ) -> None:
+    def __init__(self, runner: AttackRunner, certified: Tensor) -> None:
         self.runner, self.certified = runner, certified
-        self.rivals = _open_rivals(runner, ~scout(runner, certified) & ~certified, certificate)
+        self.rivals = _open_rivals(runner, ~scout(runner, certified) & ~certified)
 
         examples, targets = self._aim(self.survivors.nonzero()[:, 0], MOST_RIVALS)
         stage = runner.run(RANKING, SHORT, examples, targets=targets)

@@ -16,6 +16,7 @@ from margrave.auditing.inspection import Traits, inspect
 from margrave.auditing.points import Points
 from margrave.auditing.runner import AttackRunner
 from margrave.auditing.state import Clean, State
+from margrave.auditing.subject import Subject
 from margrave.auditing.tensor_files import row_slices
 from margrave.core.collectives import gather, world_size
 from margrave.core.devices import in_smaller_batches, seed_model
@@ -37,8 +38,8 @@ def prepare(
     effort: Effort,
     seed: int,
     batch_size: int | None,
-    attacks: Sequence[Attack] = (),
-) -> tuple[AttackRunner, Traits]:
+    attacks: Sequence[Attack],
+) -> AttackRunner:
     """Check the input, inspect the model, and classify the clean examples."""
     joined = joining(attacks, threat)
     device, dtype = placement(model)
@@ -71,9 +72,10 @@ def prepare(
     correct = predictions == split.labels
     state = State.at_first(points, clean, correct)
     wave = min(gather(fitting_wave(judge.batch_size or 1, first))) * world_size()
-    found = Clean(classes, predictions, correct, clean)
-    runner = AttackRunner(split, threat, judge, guide, found, state, seed, device, wave, joined)
-    return runner, traits
+    subject, found = Subject.of(model, split, threat), Clean(classes, predictions, correct, clean)
+    return AttackRunner(
+        split, threat, effort, subject, traits, judge, guide, found, state, seed, wave, joined
+    )
 
 
 def _type_of_points(split: Split, threat: Threat, dtype: torch.dtype | None) -> torch.dtype:

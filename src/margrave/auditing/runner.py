@@ -2,9 +2,8 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal, NamedTuple, cast
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,42 +14,30 @@ from margrave.attacks.losses import margins
 from margrave.attacks.oracle import Oracle
 from margrave.attacks.search import Search, SearchState, is_stepwise
 from margrave.auditing.batching import by_batch, shrink
+from margrave.auditing.inspection import Traits
 from margrave.auditing.state import Clean, Stage, State
+from margrave.auditing.subject import Subject
 from margrave.core.collectives import gather, share
 from margrave.core.devices import in_smaller_batches, is_out_of_memory, seed_model
-from margrave.core.evaluation import judging
+from margrave.core.evaluation import judging, placement
 from margrave.core.interrupts import uninterrupted
 from margrave.core.progress import progress
 from margrave.data.split import Split
-from margrave.threats.threat import Threat
+from margrave.threats.threat import Effort, Threat
 
 Start = Literal["random", "input", "best"]
 
 
-class Found(NamedTuple):
+class Outcome(NamedTuple):
     """What an attack made of its jobs. ``distances`` are ∞ but for confirmed wrong answers."""
 
+    jobs: Tensor
     points: Tensor
     margins: Tensor
     target_margins: Tensor
     distances: Tensor
-
-
-class Outcome(NamedTuple):
-    jobs: Tensor
-    found: Found
     forward_passes: int
     backward_passes: int
-
-
-class _WatchedSearch(SearchState):
-    def __init__(self, tick: Callable[[], None], *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.tick = tick
-
-    def review(self, points: Tensor, logits: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-        self.tick()
-        return super().review(points, logits, *state)
 
 
 @dataclass
@@ -65,20 +52,22 @@ class AttackRunner:
 
     split: Split
     threat: Threat
+    effort: Effort
+    subject: Subject
+    traits: Traits
     judge: Oracle
     guide: Oracle
     clean: Clean
     state: State
     seed: int
-    device: torch.device
     wave: int
-    joined: dict[str, Attack] = field(default_factory=dict)
+    joined: dict[str, Attack]
     on_break: Callable[[int, Tensor], None] = lambda example, point: None
     on_wave: Callable[[], None] = lambda: None
 
-    @property
-    def correct(self) -> Tensor:
-        return self.clean.correct
+    def __post_init__(self) -> None:
+        self.model, self.correct = cast(nn.Module, self.judge.model), self.clean.correct
+        self.device = placement(self.model)[0]
 
     def inputs(self, examples: Tensor) -> Tensor:
         """Return the inputs as they were given, on the model's device."""
@@ -133,16 +122,16 @@ class AttackRunner:
                 jobs = jobs[~self.state.broken[stage.examples[jobs]]]
             jobs = jobs[share(len(jobs))]
 
-            def work() -> Found:
+            def work() -> Sequence[Tensor]:
                 seed_model(self.device, self._seed_for(name) + int(jobs[0]))
                 if not is_stepwise(attack):
                     return self._call(attack, name, stage.examples[jobs])
-                together = radii is None
-                batch = self._batch(name, oracle, jobs, start, together, lambda: show(shown + step))
-                return self._search(attack, batch, stage.examples[jobs])
+                together, tick = radii is None, lambda: show(shown + step)
+                return self._search(attack, name, oracle, jobs, start, together, tick)
 
-            mine = partial(self._attack, work, jobs) if len(jobs) else None
-            return first + part.stop, _gathered(mine)
+            return first + part.stop, _gathered(
+                lambda: self._attack(work, jobs) if len(jobs) else None
+            )
 
         with progress(f"Audit: {name}", count, first) as advance:
             waves = in_smaller_batches(wave, count - first, self.wave, on_halving=self._shrink)
@@ -180,15 +169,27 @@ class AttackRunner:
             torch.zeros(len(examples), dtype=torch.bool),
         )
 
-    def _batch(
+    def _attack(self, work: Callable[[], Sequence[Tensor]], jobs: Tensor) -> Outcome:
+        """Count the passes of ``work``, which makes the four tensors that follow ``jobs``."""
+        for oracle in (self.judge, self.guide):
+            oracle.forward_passes = oracle.backward_passes = 0
+        points, *figures = (each.cpu() for each in work())
+        lowest, target_margins, sizes = (each.double() for each in figures)
+        forward = self.judge.forward_passes + self.guide.forward_passes
+        backward = self.judge.backward_passes + self.guide.backward_passes
+        return Outcome(jobs, points, lowest, target_margins, sizes, forward, backward)
+
+    def _search(
         self,
+        attack: Search,
         name: str,
         oracle: Oracle,
         jobs: Tensor,
         start: Start,
         together: bool,
         tick: Callable[[], None],
-    ) -> SearchState:
+    ) -> Sequence[Tensor]:
+        """Steer one search over all the jobs, and confirm the breaks that it claims."""
         stage, seed = self.state.stages[name], self._seed_for(name)
         examples, targets = stage.examples[jobs], stage.targets[jobs]
         region = self.threat.region(
@@ -197,8 +198,7 @@ class AttackRunner:
         starts = None if start == "random" else region.centres
         if start == "best":
             starts = self.state.points[examples].to(self.device).clamp(region.low, region.high)
-        return _WatchedSearch(
-            tick,
+        batch = SearchState(
             oracle,
             region,
             self.split.labels[examples].to(self.device),
@@ -207,34 +207,18 @@ class AttackRunner:
             targets=targets.to(self.device) if targets[0] >= 0 else None,
             owners=examples if together else None,
             starts=starts,
+            on_step=tick,
         )
-
-    def _attack(self, work: Callable[[], Found], jobs: Tensor) -> Outcome:
-        for oracle in (self.judge, self.guide):
-            oracle.forward_passes = oracle.backward_passes = 0
-        points, *figures = (each.cpu() for each in work())
-        return Outcome(
-            jobs,
-            Found(points, *(each.double() for each in figures)),
-            self.judge.forward_passes + self.guide.forward_passes,
-            self.judge.backward_passes + self.guide.backward_passes,
-        )
-
-    def _search(self, attack: Search, batch: SearchState, examples: Tensor) -> Found:
         attack.search(batch)
         sizes = torch.full((len(examples),), torch.inf, dtype=torch.float64)
         claimed = (batch.margins <= 0).nonzero()[:, 0].cpu()
         if len(claimed):
             sizes[claimed] = self.confirm(examples[claimed], batch.points[claimed.to(self.device)])
-        return Found(batch.points, batch.margins, batch.target_margins, sizes)
+        return batch.points, batch.margins, batch.target_margins, sizes
 
-    def _call(self, attack: Attack, name: str, examples: Tensor) -> Found:
+    def _call(self, attack: Attack, name: str, examples: Tensor) -> Sequence[Tensor]:
         """Give any attack the model itself, a batch at a time, and recheck all that it returns."""
-        model, threat, dtype = (
-            cast(nn.Module, self.judge.model),
-            self.threat,
-            self.state.points.dtype,
-        )
+        model, threat, dtype = self.model, self.threat, self.state.points.dtype
         parts = []
         for some in examples.split(self.judge.batch_size or len(examples)):
             inputs, labels = (each.to(self.device) for each in self.split.batch(some))
@@ -248,10 +232,10 @@ class AttackRunner:
             left = margins(self.guide.logits(found.points), labels).masked_fill(outside, torch.inf)
             sizes = self.confirm(some, found.points, found.parameters)
             parts.append((found.points, left, torch.full_like(sizes, torch.inf), sizes))
-        return Found(*map(torch.cat, zip(*parts, strict=True)))
+        return [torch.cat(column) for column in zip(*parts, strict=True)]
 
-    def _absorb(self, stage: Stage, outcome: Outcome, *, comparable: bool) -> None:
-        state, jobs, found, radius = self.state, outcome.jobs, outcome.found, self.threat.radius
+    def _absorb(self, stage: Stage, found: Outcome, *, comparable: bool) -> None:
+        state, jobs, radius = self.state, found.jobs, self.threat.radius
         stage.margins[jobs], stage.target_margins[jobs] = found.margins, found.target_margins
         stage.fell[jobs] = found.distances <= stage.radii[jobs]
         for job, point, margin, distance in zip(
@@ -272,15 +256,15 @@ class AttackRunner:
                 state.broken[example] = stage.broke[job] = True
             elif comparable and stage.radii[job] <= radius and margin < state.margins[example]:
                 state.points[example], state.margins[example] = point, margin
-        stage.forward_passes += outcome.forward_passes
-        stage.backward_passes += outcome.backward_passes
+        stage.forward_passes += found.forward_passes
+        stage.backward_passes += found.backward_passes
 
 
-def _gathered(work: Callable[[], Outcome] | None) -> list[Outcome]:
+def _gathered(work: Callable[[], Outcome | None]) -> list[Outcome]:
     """Return every process's outcome. If one runs out of memory all do, and so stay in step."""
     outcome: Outcome | MemoryError | None
     try:
-        outcome = work() if work else None
+        outcome = work()
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise

@@ -1,7 +1,6 @@
-"""Attacks on the certificate itself."""
+"""Attacks on the certificate itrunner."""
 
 from copy import deepcopy
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -30,37 +29,32 @@ def attack_certified(runner: AttackRunner, certified: Tensor, proved: Tensor) ->
     runner.run(INSIDE, APGD(steps=30, loss="margin"), examples, radii=radii, start="input")
 
 
-@dataclass
-class SoundnessCheck:
-    """Holds each wrong answer against the radius ``proved`` for the example's label."""
+def check_break(
+    model: nn.Module, split: Split, threat: Threat, proved: Tensor, example: int, point: Tensor
+) -> None:
+    """Hold a wrong answer against the radius ``proved`` for the example's label."""
+    if not proved[example] > 0:
+        return
+    inputs, labels = split.batch(torch.tensor([example]))
+    distance = float(threat.size(point.double() - inputs.double()))
+    if distance < proved[example] and _wrong_in_exact_arithmetic(model, point, labels):
+        raise SoundnessError(
+            f"Example {example} is certified up to {threat.norm} radius "
+            f"{float(proved[example]):.6g}, but a change of size {distance:.6g} gives a "
+            "wrong answer. Do not rely on this certificate. If it was made for these very "
+            "weights and examples, this is a fault in margrave: please report it."
+        )
 
-    model: nn.Module
-    split: Split
-    threat: Threat
-    proved: Tensor
 
-    def __call__(self, example: int, point: Tensor) -> None:
-        if not self.proved[example] > 0:
-            return
-        inputs, labels = self.split.batch(torch.tensor([example]))
-        distance = float(self.threat.size(point.double() - inputs.double()))
-        if distance < self.proved[example] and self._wrong_in_exact_arithmetic(point, labels):
-            raise SoundnessError(
-                f"Example {example} is certified up to {self.threat.norm} radius "
-                f"{float(self.proved[example]):.6g}, but a change of size {distance:.6g} gives a "
-                "wrong answer. Do not rely on this certificate. If it was made for these very "
-                "weights and examples, this is a fault in margrave: please report it."
-            )
-
-    def _wrong_in_exact_arithmetic(self, point: Tensor, labels: Tensor) -> bool:
-        """A certificate says nothing of the model's own rounding, so ask again in float64."""
-        with torch.no_grad():
-            try:
-                logits = logits_of(deepcopy(self.model).cpu().double(), point[None].double())
-            except (RuntimeError, TypeError) as error:
-                if is_out_of_memory(error):
-                    raise
-                # The model cannot be copied, or fixes its type.
-                logits = logits_of(self.model, to_model(point[None], self.model)).cpu()
-        rounding = 1024 * torch.finfo(logits.dtype).eps * logits.abs().max()
-        return bool(margins(logits, labels) < -rounding)
+def _wrong_in_exact_arithmetic(model: nn.Module, point: Tensor, labels: Tensor) -> bool:
+    """A certificate says nothing of the model's own rounding, so ask again in float64."""
+    with torch.no_grad():
+        try:
+            logits = logits_of(deepcopy(model).cpu().double(), point[None].double())
+        except (RuntimeError, TypeError) as error:
+            if is_out_of_memory(error):
+                raise
+            # The model cannot be copied, or fixes its type.
+            logits = logits_of(model, to_model(point[None], model)).cpu()
+    rounding = 1024 * torch.finfo(logits.dtype).eps * logits.abs().max()
+    return bool(margins(logits, labels) < -rounding)

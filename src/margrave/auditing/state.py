@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from margrave.auditing.points import Points
+from margrave.certificates.record import Certificate
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class State:
     distances: Tensor
     broken: Tensor
     stages: dict[str, Stage] = field(default_factory=dict)
+    certificate: Certificate | None = None
 
     @classmethod
     def at_first(cls, points: Points, margins: Tensor, correct: Tensor) -> "State":
