@@ -61,18 +61,15 @@ class Call:
     def formula(self) -> Heads:
         """Return the module's heads in float64, once they reproduce it here and elsewhere."""
         attention, given = self.attention, self._given
-        weights = {role: exact(each) for role, each in attention.weights().items()}
-        shared = {role: len(weights["q"]) // len(each) for role, each in weights.items()}
+        weights = attention.weights()
+
+        def for_each_head(maps: dict[str, Tensor]) -> dict[str, Tensor]:
+            shared = {role: len(weights["q"]) // len(weights[role]) for role in maps}
+            return {role: exact(maps[role]).repeat_interleave(shared[role], 0) for role in maps}
+
         try:
-            heads = Heads(
-                {role: each.repeat_interleave(shared[role], 0) for role, each in weights.items()},
-                {
-                    role: exact(each).repeat_interleave(shared[role], 0)
-                    for role, each in attention.biases().items()
-                },
-                attention.scale,
-            )
-            heads = self._with_mask(heads)
+            maps = for_each_head(weights), for_each_head(attention.biases())
+            heads = self._with_mask(Heads(*maps, attention.scale))
             noise = torch.randn(given.shape, generator=torch.Generator().manual_seed(0)).to(given)
             agrees = all(self._agrees(heads, point) for point in (given, given + noise))
         except (RuntimeError, TypeError, ValueError) as error:  # Shapes that the formula lacks.

@@ -48,11 +48,9 @@ class Heads:
         # No centred logit moves further than this, so no probability grows beyond exp(2 drift).
         drift = c * radius * (r_q * sigma_k + rho_k * sigma_q + sigma_q * sigma_k * radius)
         kappa = (kappa * (2 * drift).exp()).clamp(max=tokens.shape[-2])
-        r_q, rho_k, rho_v = (
-            r_q + sigma_q * radius,
-            rho_k + sigma_k * radius,
-            rho_v + sigma_v * radius,
-        )
+        r_q = r_q + sigma_q * radius
+        rho_k = rho_k + sigma_k * radius
+        rho_v = rho_v + sigma_v * radius
         return kappa.sqrt() * (sigma_v + c * rho_v * r_q * sigma_k) + c * rho_v * rho_k * sigma_q
 
     def _project(self, tokens: Tensor) -> tuple[Tensor, ...]:

@@ -3,9 +3,11 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from margrave.core.errors import InputError, warn
 from margrave.core.outputs import head_of, unsquashed_logits
@@ -15,8 +17,6 @@ TOLERANCE = 1e-4
 SPREAD_TOLERANCE = 1e-2
 COMPARED_BATCHES = (1, 5)
 EPSILON = torch.finfo(torch.float32).eps
-
-Reader = Callable[[nn.Module, Tensor], Tensor]
 
 
 def check_outputs(
@@ -32,7 +32,7 @@ def check_outputs(
         for at, (name, theirs) in enumerate(zip(names, shipped(probes[:batch]), strict=True)):
             # Runtimes compute a tiny probability only to a fixed number of decimals.
             least = TOLERANCE if squashed and at == 0 else 0.0
-            _compare(name, _output_number(at), live, probes, theirs, batch, least)
+            _compare(name, partial(_output, at), live, probes, theirs, batch, least)
 
 
 def check_before_squash(reopened: nn.Module, live: nn.Module, probes: Tensor) -> None:
@@ -58,17 +58,13 @@ def check_model(model: nn.Module, probes: Tensor) -> None:
         warn("The model gives one output for all trial inputs, so the file's check is weak.")
 
 
-def _output_number(at: int) -> Reader:
-    def read(model: nn.Module, inputs: Tensor) -> Tensor:
-        results = model(inputs.clone())
-        return results if isinstance(results, Tensor) else results[at]
-
-    return read
+def _output(at: int, model: nn.Module, inputs: Tensor) -> Tensor:
+    return tree_leaves(model(inputs.clone()))[at]
 
 
 def _compare(
     name: str,
-    read: Reader,
+    read: Callable[[nn.Module, Tensor], Tensor],
     live: nn.Module,
     probes: Tensor,
     theirs: Tensor,

@@ -28,7 +28,7 @@ from margrave.exporting.freezing import frozen, replace_fourier_layers
 from margrave.exporting.radius import WithRadius, constants
 from margrave.graph.tracing import quietly
 from margrave.models.foreign.about import About
-from margrave.threats.threat import ScaleSource, Threat
+from margrave.threats.threat import Threat
 
 FORMATS: dict[str, Any] = {".onnx": onnx, ".pt2": program}
 UNIT_BALL = Threat("l2", 1.0)
@@ -56,17 +56,13 @@ def export(
     >>> export(nn.Linear(4, 3), (4,), "model.pt2").name
     'model.pt2'
     """
-    names = {"classes": classes, "features": features}
-    listed: dict[str, Any] = {
-        key: None if each is None else tuple(map(str, each)) for key, each in names.items()
-    }
-    source: ScaleSource | None = "given" if threat and threat.scale is not None else None
     about = About(
         input_shape=tuple(map(int, input_shape)),
+        classes=None if classes is None else tuple(map(str, classes)),
+        features=None if features is None else tuple(map(str, features)),
         threat=threat,
-        scale_source=source,
+        scale_source="given" if threat and threat.scale is not None else None,
         training=shipped_record(model),
-        **listed,
     )
     return write_export(model, about, Path(path), radius_output=radius_output)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.utils._pytree import tree_leaves
 
 from margrave.exporting.freezing import FrozenFourier
 from margrave.graph import fourier
@@ -59,9 +60,4 @@ def as_module(path: Path, shape: tuple[int, ...]) -> nn.Module:
 
 def opened(path: Path) -> Callable[[Tensor], list[Tensor]]:
     module = torch.export.load(path).module()
-
-    def run(inputs: Tensor) -> list[Tensor]:
-        outputs = module(inputs)
-        return [outputs] if isinstance(outputs, Tensor) else list(outputs)
-
-    return run
+    return lambda inputs: tree_leaves(module(inputs))

@@ -50,6 +50,9 @@ class Constrained(nn.Module):
         settings = ("inputs", "outputs", "depth", "stride", "padding", "boundary")
         return family, *(getattr(self, name, None) for name in settings)
 
+    def weight_shape(self) -> tuple[int, int]:
+        return self.outputs, self.inputs
+
     def create_weight(self, *shape: int) -> None:
         """Start near the identity or, where that would drop inputs unseen, at random."""
         noise, fan = torch.randn(shape), max(shape[:2]) * math.prod(shape[2:])
@@ -97,9 +100,6 @@ class Dense(Constrained):
         self.in_features, self.out_features = in_features, out_features
         self.create_weight(*self.weight_shape())
 
-    def weight_shape(self) -> tuple[int, int]:
-        return self.outputs, self.inputs
-
     def forward(self, inputs: Tensor) -> Tensor:
         return F.linear(inputs, self.constrained_weight(), self.bias)
 
@@ -128,9 +128,6 @@ class Convolution(Constrained):
         self.in_channels, self.out_channels = in_channels, out_channels
         self.stride, self.padding = stride, kernel_size // 2
         self.create_weight(*self.weight_shape(), kernel_size, kernel_size)
-
-    def weight_shape(self) -> tuple[int, int]:
-        return self.outputs, self.inputs
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.ndim not in (3, 4) or inputs.shape[-3] != self.in_channels:

@@ -7,7 +7,6 @@ A transform is given a few examples at a time, and may return any strides.
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -19,14 +18,6 @@ from margrave.layers.spectra import half_spectrum
 MOST_PIXELS_FOR_ONE_PRODUCT = 64
 # Measured on a CPU: products win at a side of 128, tie at 224, and lose far at 512.
 LONGEST_SIDE_FOR_PRODUCTS = 224
-
-
-class Transform(Protocol):
-    frequencies: Tensor
-
-    def forward(self, pixels: Tensor) -> Tensor: ...
-
-    def inverse(self, spectra: Tensor) -> Tensor: ...
 
 
 def _each(matrix: Tensor, stack: Tensor) -> Tensor:
@@ -91,6 +82,9 @@ class _FFT:
         half[self._stand_for_two] /= math.sqrt(2)
         height, width = self.window.size
         return torch.fft.irfftn(half, self.window.grid, (1, 0), "ortho")[:width, :height]
+
+
+Transform = _OneProduct | _TwoProducts | _FFT
 
 
 @lru_cache(maxsize=128)

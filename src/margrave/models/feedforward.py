@@ -9,7 +9,6 @@ from torch import nn
 
 from margrave.core.errors import InputError
 from margrave.layers.centring import BatchCentring
-from margrave.layers.standardise import Standardise
 from margrave.models.inputs import Statistic, image_shape, standardiser
 from margrave.models.mirroring import mirror
 from margrave.models.registry import architecture
@@ -27,11 +26,12 @@ def _relu_chain(
     input_shape: tuple[int, ...],
     convolutions: Sequence[tuple[int, int, int, int]],
     widths: Sequence[int],
-    first: Standardise,
+    mean: Statistic,
+    std: Statistic,
 ) -> nn.Module:
     """Stack convolutions (channels, kernel, stride, padding), then dense layers."""
+    layers: list[nn.Module] = [standardiser(input_shape, mean, std)]
     channels, *sides = image_shape(name, input_shape)
-    layers: list[nn.Module] = [first]
     for filters, kernel, stride, padding in convolutions:
         sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
         if min(sides) < 1:
@@ -91,8 +91,7 @@ def convnet(
     With ``centred``, each dense layer's inputs lose their mean, which no Lipschitz bound pays for.
     """
     padded = [(filters, size, stride, (size - 1) // 2) for filters, size, stride in convolutions]
-    first = standardiser(input_shape, mean, std)
-    model = _relu_chain("convnet", input_shape, padded, (*widths, classes), first)
+    model = _relu_chain("convnet", input_shape, padded, (*widths, classes), mean, std)
     model = _centred(model) if centred else model
     return mirror(model) if mirrored else model
 
@@ -111,8 +110,7 @@ def net_4c3f(
     input_shape: tuple[int, ...], classes: int, *, mean: Statistic = 0.0, std: Statistic = 1.0
 ) -> nn.Module:
     """The CRM paper's MNIST network: four convolutions and three dense layers."""
-    first = standardiser(input_shape, mean, std)
-    return _relu_chain("4c3f", input_shape, _FOUR, (512, 512, classes), first)
+    return _relu_chain("4c3f", input_shape, _FOUR, (512, 512, classes), mean, std)
 
 
 @architecture("6c2f")
@@ -120,8 +118,7 @@ def net_6c2f(
     input_shape: tuple[int, ...], classes: int, *, mean: Statistic = 0.0, std: Statistic = 1.0
 ) -> nn.Module:
     """The CRM paper's CIFAR-10 network. The GloRo paper gives this name to a different one."""
-    first = standardiser(input_shape, mean, std)
-    return _relu_chain("6c2f", input_shape, _SIX, (512, classes), first)
+    return _relu_chain("6c2f", input_shape, _SIX, (512, classes), mean, std)
 
 
 @architecture("8c2f")
@@ -129,8 +126,7 @@ def net_8c2f(
     input_shape: tuple[int, ...], classes: int, *, mean: Statistic = 0.0, std: Statistic = 1.0
 ) -> nn.Module:
     """The CRM paper's Tiny-ImageNet network: eight convolutions and two dense layers."""
-    first = standardiser(input_shape, mean, std)
-    return _relu_chain("8c2f", input_shape, _EIGHT, (256, classes), first)
+    return _relu_chain("8c2f", input_shape, _EIGHT, (256, classes), mean, std)
 
 
 @architecture("small-cnn")

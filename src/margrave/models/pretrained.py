@@ -1,10 +1,12 @@
 """Hugging Face image classifiers that take pixels in [0, 1] and return logits."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+import torch
 from pydantic import AfterValidator
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -22,7 +24,6 @@ from margrave.models.foreign.preprocessing import (
     stored_settings,
 )
 from margrave.models.inputs import image_shape
-from margrave.models.patches import with_smaller_patches
 from margrave.models.registry import architecture
 
 LONGEST_REASON = 600
@@ -88,11 +89,41 @@ def huggingface(
     if channels not in (1, model.input_shape[0]):
         raise InputError(f"{checkpoint} takes {model.input_shape[0]} channels, not {channels}.")
     if patch is not None:
-        model.network = with_smaller_patches(model.network, patch, height, width)
+        model.network = _with_smaller_patches(model.network, patch, height, width)
         model.input_shape = (model.input_shape[0], height, width)
     if untrained:
         note(f"These weights of {checkpoint} start untrained: {first_few(untrained, 3)}.")
     return model.train()
+
+
+def _with_smaller_patches(network: Any, patch: int, height: int, width: int) -> nn.Module:
+    """Return a copy of a ViT that suits small images, as the SpecFormer paper does for CIFAR.
+
+    Its patch kernel is summed over cells, and its positions are resized.
+    """
+    config, weights = copy.deepcopy(network.config), network.state_dict()
+    if config.model_type not in ("vit", "deit"):
+        raise InputError(f"patch needs a ViT or DeiT checkpoint, not {config.model_type}.")
+    if patch < 1 or config.patch_size % patch or height % patch or width % patch:
+        raise InputError(
+            f"patch must divide the checkpoint's patch, {config.patch_size}, and the image's "
+            f"sides, {height} and {width}; got {patch}."
+        )
+    kernel, positions = (
+        f"{config.model_type}.embeddings.{name}"
+        for name in ("patch_embeddings.projection.weight", "position_embeddings")
+    )
+    weights[kernel] = F.avg_pool2d(weights[kernel], config.patch_size // patch, divisor_override=1)
+    side = config.image_size // config.patch_size
+    extra, grid = weights[positions][:, : -side * side], weights[positions][:, -side * side :]
+    grid = F.interpolate(
+        grid.mT.unflatten(2, (side, side)), (height // patch, width // patch), mode="bicubic"
+    )
+    weights[positions] = torch.cat([extra, grid.flatten(2).mT], 1)
+    config.patch_size, config.image_size = patch, (height, width)
+    smaller = type(network)(config)
+    smaller.load_state_dict(weights)
+    return smaller
 
 
 def load_classifier(checkpoint: str | Path) -> Classifier:

@@ -189,12 +189,8 @@ class SpectralPenalty:
             self._early_state = state if state["left"] else None
             return
         for side in ("left", "right"):
-            if [each.shape for each in state[side]] != [
-                getattr(s, side).shape for s in self._stacks
-            ]:
+            shapes = [getattr(stack, side).shape for stack in self._stacks]
+            if [each.shape for each in state[side]] != shapes:
                 raise InputError("The penalty's saved state is for another model or other blocks.")
-        for stack, left, right in zip(self._stacks, state["left"], state["right"], strict=True):
-            stack.left, stack.right = (
-                left.to(stack.left, copy=True),
-                right.to(stack.right, copy=True),
-            )
+        for stack, *sides in zip(self._stacks, state["left"], state["right"], strict=True):
+            stack.left, stack.right = (each.to(stack.left, copy=True) for each in sides)

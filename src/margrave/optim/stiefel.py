@@ -21,9 +21,8 @@ class ProjectedSGD(UnconstrainedSGD):
     """
 
     def _claim(self, model: nn.Module) -> tuple[list[Tensor], Group]:
-        weights = [
-            model.get_submodule(name).get_parameter("weight") for name in planned_ranks(model, 0)
-        ]
+        layers = map(model.get_submodule, planned_ranks(model, 0))
+        weights = [layer.get_parameter("weight") for layer in layers]
         wide: list[Tensor] = [each for each in weights if len(each) <= each[0].numel()]
         if not wide:
             raise InputError(

@@ -105,11 +105,8 @@ class LowRankConv(LowRank):
     def __init__(self, layer: Convolution, rank: int, form: Form) -> None:
         super().__init__(layer, rank, form)
         self.in_channels, self.out_channels = layer.in_channels, layer.out_channels
-        self.kernel_size, self.stride, self.dilation = (
-            layer.kernel_size,
-            layer.stride,
-            layer.dilation,
-        )
+        self.kernel_size = layer.kernel_size
+        self.stride, self.dilation = layer.stride, layer.dilation
         self.padding, self.padding_mode = layer.padding, layer.padding_mode
         self._margins = layer._reversed_padding_repeated_twice
         self._plain: Callable[..., Convolution] = type(layer)

@@ -35,17 +35,9 @@ class About:
     framing: Framing | None = None
 
     def record(self) -> dict[str, Any]:
-        return {
-            "version": VERSION,
-            "input_shape": self.input_shape,
-            "classes": self.classes,
-            "features": self.features,
-            "threat": self.threat and self.threat.record(),
-            "scale_source": self.scale_source,
-            "training": self.training,
-            "reading": self.reading,
-            "framing": self.framing and asdict(self.framing),
-        }
+        threat = self.threat and self.threat.record()
+        framing = self.framing and asdict(self.framing)
+        return {"version": VERSION, **vars(self), "threat": threat, "framing": framing}
 
     @classmethod
     def from_json(cls, text: str, source: object) -> "About":

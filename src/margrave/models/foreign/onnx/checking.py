@@ -127,13 +127,12 @@ class NodeCheck:
 
     def _alone(self, step: Step) -> Any:
         """Return the file's node with names that do not tell it from its like."""
-        proto = require("onnx", "onnx").NodeProto.FromString(step.node.proto)
-        for field in {each.name for each, _ in proto.ListFields()} - {"op_type", "attribute"}:
-            if field != "domain" or not domain_of(proto):
-                proto.ClearField(field)
-        proto.input.extend(f"in{at}" if name else "" for at, name in enumerate(step.node.inputs))
-        proto.output.extend(f"out{at}" for at in range(len(step.node.outputs)))
-        proto.name = ",".join(str(at) for at, name in enumerate(step.node.outputs) if name)
+        onnx, node = require("onnx", "onnx"), step.node
+        own = onnx.NodeProto.FromString(node.proto)
+        proto = onnx.NodeProto(op_type=own.op_type, domain=domain_of(own), attribute=own.attribute)
+        proto.input.extend(f"in{at}" if name else "" for at, name in enumerate(node.inputs))
+        proto.output.extend(f"out{at}" for at in range(len(node.outputs)))
+        proto.name = ",".join(str(at) for at, name in enumerate(node.outputs) if name)
         return proto
 
     def _session(self, proto: Any, feed: dict[str, np.ndarray], outputs: list[str]) -> Any:

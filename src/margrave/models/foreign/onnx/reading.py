@@ -238,17 +238,15 @@ def _load(path: Path) -> Any:
     if proto.functions:
         proto = require("onnx.inliner", "onnx").inline_local_functions(proto)
     stored = [each.name for each in proto.graph.initializer]
+    computed = [name for node in proto.graph.node for name in node.output if name]
     known = {*stored, *(each.name for each in proto.graph.input), ""}
-    if len(set(stored)) < len(stored):
-        raise InputError(f"{path} is damaged: it gives one name to two values.")
     known.update(each.values.name for each in proto.graph.sparse_initializer)
+    if len({*stored, *computed}) < len(stored) + len(computed) or known.intersection(computed):
+        raise InputError(f"{path} is damaged: it gives one name to two values.")
     for node in proto.graph.node:
         if absent := set(node.input) - known:
             raise InputError(f"{path} is damaged: it uses {min(absent)} before it computes it.")
-        for name in filter(None, node.output):
-            if name in known:
-                raise InputError(f"{path} is damaged: it gives one name to two values.")
-            known.add(name)
+        known.update(node.output)
     constants = (each.t for node in proto.graph.node for each in node.attribute)
     for tensor in (*proto.graph.initializer, *constants):
         if onnx.external_data_helper.uses_external_data(tensor):

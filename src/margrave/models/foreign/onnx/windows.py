@@ -66,11 +66,12 @@ class Window:
 
 
 def _window(
-    x: Tensor, kernel: Sequence[int], strides: Sides, dilations: Sides, pads: Sides
+    x: Tensor, kernel: Sequence[int], auto_pad: str, strides: Sides, dilations: Sides, pads: Sides
 ) -> Window:
     axes = x.ndim - 2
     expect("the number of axes of a window", len(kernel), *{axes} & {1, 2, 3})
     refuse_if(min(pads or [0]) < 0, "negative padding")
+    refuse_if(auto_pad != "NOTSET" and any(pads or ()), f"padding with auto_pad={auto_pad}")
     return Window(
         list(kernel), strides or [1] * axes, dilations or [1] * axes, pads or [0, 0] * axes
     )
@@ -79,8 +80,6 @@ def _window(
 def _placed(x: Tensor, window: Window, auto_pad: str, ceil_mode: int = 0) -> Window:
     """Apply ``auto_pad`` and ``ceil_mode`` to the window of a convolution or a pool."""
     pads = window.pads
-    if auto_pad != "NOTSET":
-        refuse_if(any(pads), f"padding with auto_pad={auto_pad}")
     if auto_pad == "VALID":
         refuse_if(ceil_mode, "ceil_mode with auto_pad=VALID")
     elif auto_pad != "NOTSET":
@@ -113,7 +112,7 @@ def conv(
     strides: Sides = None,
 ) -> Tensor:
     expect("kernel_shape", kernel_shape, None, list(weight.shape[2:]))
-    window = _placed(x, _window(x, weight.shape[2:], strides, dilations, pads), auto_pad)
+    window = _placed(x, _window(x, weight.shape[2:], auto_pad, strides, dilations, pads), auto_pad)
     if not window.is_symmetric:
         x = F.pad(x, torch_order(window.pads))
     own = window.starts if window.is_symmetric else [0] * window.axes
@@ -138,10 +137,8 @@ def conv_transpose(
     opset: int,
 ) -> Tensor:
     expect("kernel_shape", kernel_shape, None, list(weight.shape[2:]))
-    window = _window(x, weight.shape[2:], strides, dilations, pads)
+    window = _window(x, weight.shape[2:], auto_pad, strides, dilations, pads)
     axes, extra = window.axes, output_padding or [0] * window.axes
-    if auto_pad != "NOTSET":
-        refuse_if(any(window.pads), f"padding with auto_pad={auto_pad}")
     if output_shape or auto_pad.startswith("SAME"):
         # Opset 11 swapped the ends of an odd padding.
         refuse_if(opset < 11, "output_shape or auto_pad before opset 11")
@@ -166,7 +163,7 @@ def _pool_window(
     pads: Sides,
     strides: Sides,
 ) -> Window:
-    window = _placed(x, _window(x, kernel, strides, dilations, pads), auto_pad, ceil_mode)
+    window = _placed(x, _window(x, kernel, auto_pad, strides, dilations, pads), auto_pad, ceil_mode)
     outside = any(pad >= span for pad, span in zip(window.pads, 2 * window.spans, strict=True))
     refuse_if(outside, "padding as long as the window")
     if auto_pad.startswith("SAME"):
