@@ -88,3 +88,10 @@ def test_a_kink_before_the_sigmoid_does_not_stretch_the_radius():
     model = Function(lambda x: (nn.functional.leaky_relu(x + 10, 3.0) - 1).sigmoid())
     radii = WithRadius(model, Prover(model, (1,), THREAT))(torch.tensor([[-20.0], [0.0]]))[1]
     assert ((radii > 0) & (radii <= torch.tensor([11, 9]))).all()
+
+
+def test_a_scaled_sigmoid_is_measured_from_its_own_boundary():
+    # 0.98 · sigmoid(100 x) is 1/2 where 100 x = log(50 / 48).
+    model = Function(lambda x: 0.98 * (100 * x).sigmoid())
+    radius = WithRadius(model, Prover(model, (1,), THREAT))(torch.tensor([[5e-4]]))[1].item()
+    assert radius == pytest.approx(5e-4 - math.log(50 / 48) / 100, rel=0.01)

@@ -11,7 +11,9 @@ from margrave.certificates.radii import Prover
 from margrave.core.evaluation import judging
 from margrave.core.heads import SCALES, SQUASHES, Intercept, Squash, with_class_zero
 from margrave.core.outputs import output_tensor
-from margrave.graph.operators import Softmax
+from margrave.graph.decision import decision
+from margrave.graph.maps import Gather
+from margrave.graph.operators import Affine, Softmax
 from margrave.proofs.lipschitz.bound import bound_of
 
 MOST_CLASSES_LISTED = 256
@@ -104,7 +106,12 @@ def _squash_of_the_proof(prover: Prover) -> Squash | None:
     # Near 0, a kink or a bend between the two could go unseen.
     probes = torch.cat([scale * probes for scale in SCALES])
     proved = prover.graph(prover.points(probes))
+    # The boundary of 0.98 · sigmoid(z) is not at z = 0, and large probes would hide the shift.
+    last = decision(prover.captured, prover.head.boundary).graph.nodes[-1].op
+    threshold = last.bias_size if isinstance(last, Affine) and isinstance(last.map, Gather) else 0
     for squash in filter(None, (prover.head.squash, *SQUASHES)):
+        if prover.classes == 2 and abs(threshold - squash.middle) > 1e-9:
+            continue
         with judging(prover.model), torch.no_grad():
             try:
                 scores = _run(prover.model, probes.clone(), squash)[1]
