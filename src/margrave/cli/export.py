@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Option
 
 from margrave.cli import options as flags
-from margrave.cli.output import show
 from margrave.core.errors import InputError
 
 
@@ -22,12 +21,10 @@ def export(
     norm: flags.Norm = None,
     radius: flags.Radius = None,
     data: flags.Data = None,
-    weights: flags.Weights = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
     as_json: flags.Json = False,
 ) -> None:
     """Write a file that runs without margrave, and check that it gives the same logits."""
+    from margrave.cli.output import show
     from margrave.cli.request import read_request, read_subject
     from margrave.core.progress import note
     from margrave.core.text import listed
@@ -37,13 +34,15 @@ def export(
     from margrave.threats.threat import box_name, unit_name
 
     format_of(out)
-    check_writable(out, "export", inputs=[model, weights, data])
+    check_writable(out, "export", inputs=[model.model, model.weights, data])
     changes = read_request(None, norm=norm, radius=radius).threat
-    subject = read_subject(model, weights, mean, std, "cpu")
+    subject, _ = read_subject(model, "cpu")
     examples = subject.data(data, {}) if data else None
     about = subject.about(examples)
     if (shape := about.input_shape) is None:
-        raise InputError(f"{model} does not know the shape of its inputs. Name data with --data.")
+        raise InputError(
+            f"{model.model} does not know the shape of its inputs. Name data with --data."
+        )
     if examples and subject.folder:
         note(f"{data} fits the run, which has its own shape, classes and threat to export.")
     elif examples and not subject.classes:

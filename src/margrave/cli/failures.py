@@ -10,11 +10,14 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
-from margrave.cli.output import BAD_INPUT, BROKEN_CERTIFICATE
 from margrave.core.errors import MargraveError, MargraveWarning, SoundnessError
 from margrave.core.text import printable
+
+BAD_INPUT = 2
+REQUIREMENT_MISSED = 3
+BROKEN_CERTIFICATE = 4
 
 
 @contextmanager
@@ -81,11 +84,9 @@ def plain_warnings() -> Iterator[None]:
         else:
             usual(category(printable(str(message), lines=True)), category, *rest, **options)
 
-    warnings.showwarning = show
-    try:
+    with warnings.catch_warnings():
+        warnings.showwarning = show
         yield
-    finally:
-        warnings.showwarning = usual
 
 
 @contextmanager
@@ -98,11 +99,7 @@ def forgiving_streams() -> Iterator[None]:
         yield
     finally:
         for stream in streams:
-            _flush_or_discard(stream)
-
-
-def _flush_or_discard(stream: TextIO) -> None:
-    try:
-        stream.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            try:
+                stream.flush()
+            except OSError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

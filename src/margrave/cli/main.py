@@ -12,6 +12,7 @@ from typer.core import TyperGroup
 from margrave import __version__
 from margrave.cli import audit, certify, export, predict, recipes, report, run, sweep, train
 from margrave.cli.failures import forgiving_streams, named_failures, plain_warnings
+from margrave.cli.options import ungrouped
 from margrave.core.errors import InputError
 from margrave.core.interrupts import interrupting_on_sigterm
 from margrave.core.memory import keep_freed_memory
@@ -38,15 +39,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(run.run)
-app.command()(train.train)
-app.command()(certify.certify)
-app.command()(audit.audit)
-app.command()(predict.predict)
-app.command()(export.export)
-app.command()(report.report)
-app.command()(sweep.sweep)
-app.command()(recipes.recipes)
+# Each of these files holds the command of the same name.
+for module in (run, train, certify, audit, predict, export, report, sweep, recipes):
+    app.command()(ungrouped(getattr(module, module.__name__.rpartition(".")[2])))
 
 
 def _show_version(asked: bool) -> None:

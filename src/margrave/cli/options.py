@@ -1,7 +1,14 @@
-"""The arguments and flags that commands share."""
+"""The arguments and flags that commands share, singly or in groups.
 
+A group is a dataclass. A command that takes one gets each of its fields as a flag.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -22,26 +29,13 @@ def _a_fraction(require: float | None) -> float | None:
     return require
 
 
-Recipe = Annotated[
-    str | None,
-    Argument(help="A bundled recipe or a TOML file. Default: digits, or one that suits --data."),
-]
-Model = Annotated[
-    str,
-    Argument(help="A run folder, an ONNX file, package.module:factory, or a Hugging Face model."),
-]
 Data = Annotated[str | None, Option("--data", help="A data set's name or path.")]
-Out = Annotated[Path | None, Option("--out", help="The folder to write. Default: under runs/.")]
 Set = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a recipe key, as in train.epochs=5."),
 ]
 Norm = Annotated[str | None, Option("--norm", metavar="l2|linf", help="The threat's norm.")]
 Radius = Annotated[str | None, Option("--radius", help="The threat's radius: 0.5, or 36/255.")]
-Limit = Annotated[int | None, Option("--limit", min=1, help="Judge a sample of N test examples.")]
-Seed = Annotated[
-    int | None, Option("--seed", min=0, max=2**63 - 1, help="The seed of all that is random.")
-]
 Device = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N. Default: the best.")]
 Effort = Annotated[
     str | None,
@@ -60,10 +54,79 @@ Require = Annotated[
 Resume = Annotated[bool, Option("--resume", help="Continue interrupted work.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that --out holds.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
-Weights = Annotated[
-    Path | None, Option("--weights", help="A factory's weights: safetensors or a state dict.")
-]
-Mean = Annotated[
-    str | None, Option("--mean", help="What a foreign model wants subtracted: 0.49,0.48,0.45.")
-]
-Std = Annotated[str | None, Option("--std", help="What it then wants its inputs divided by.")]
+
+
+@dataclass
+class Model:
+    """A trained model, and how to open it."""
+
+    model: Annotated[
+        str,
+        Argument(
+            help="A run folder, an ONNX file, package.module:factory, or a Hugging Face model."
+        ),
+    ]
+    weights: Annotated[
+        Path | None, Option("--weights", help="A factory's weights: safetensors or a state dict.")
+    ] = None
+    mean: Annotated[
+        str | None, Option("--mean", help="What a foreign model wants subtracted: 0.49,0.48,0.45.")
+    ] = None
+    std: Annotated[
+        str | None, Option("--std", help="What it then wants its inputs divided by.")
+    ] = None
+
+
+@dataclass
+class Job:
+    """What every command that fills a folder takes."""
+
+    data: Data = None
+    out: Annotated[
+        Path | None, Option("--out", help="The folder to write. Default: under runs/.")
+    ] = None
+    sets: Set = None
+    norm: Norm = None
+    radius: Radius = None
+    seed: Annotated[
+        int | None, Option("--seed", min=0, max=2**63 - 1, help="The seed of all that is random.")
+    ] = None
+    device: Device = None
+    as_json: Json = False
+
+
+@dataclass
+class Judging(Job):
+    limit: Annotated[
+        int | None, Option("--limit", min=1, help="Judge a sample of N test examples.")
+    ] = None
+    effort: Effort = None
+
+
+@dataclass
+class Training:
+    recipe: Annotated[
+        str | None,
+        Argument(
+            help="A bundled recipe or a TOML file. Default: digits, or one that suits --data."
+        ),
+    ] = None
+    resume: Resume = False
+    overwrite: Overwrite = False
+
+
+def ungrouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Return ``command`` as Typer needs it: with the fields of each group in the group's place."""
+    own = signature(command).parameters
+    groups: dict[str, Any] = {k: v.annotation for k, v in own.items() if is_dataclass(v.annotation)}
+
+    @wraps(command, assigned=("__name__", "__doc__"))
+    def call(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{each.name: given.pop(each.name) for each in fields(group)})
+        command(**given)
+
+    parts = [signature(groups[k]).parameters.values() if k in groups else [own[k]] for k in own]
+    flat = [each.replace(kind=each.KEYWORD_ONLY) for part in parts for each in part]
+    call.__signature__ = Signature(flat)  # type: ignore[attr-defined]
+    return call

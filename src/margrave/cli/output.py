@@ -7,12 +7,13 @@ from typing import Any
 
 import typer
 
+from margrave.cli.failures import REQUIREMENT_MISSED
+from margrave.core.collectives import is_main
 from margrave.core.figures import ROUNDINGS, interval, percent, shortfall
+from margrave.core.files import to_json
+from margrave.core.progress import note
 from margrave.core.text import printable
-
-BAD_INPUT = 2
-REQUIREMENT_MISSED = 3
-BROKEN_CERTIFICATE = 4
+from margrave.threats.threat import box_name
 
 UNPROVED_REQUIREMENT = (
     "Nothing is proved for this model, so --require tests the attacked accuracy, which is only "
@@ -21,16 +22,11 @@ UNPROVED_REQUIREMENT = (
 
 
 def show(result: Mapping[str, Any], lines: list[str], *, as_json: bool) -> None:
-    from margrave.core.collectives import is_main
-    from margrave.core.files import to_json
-
     if is_main():
         print(to_json(result) if as_json else printable("\n".join(lines), lines=True))
 
 
 def show_warnings(result: Mapping[str, Any]) -> None:
-    from margrave.core.progress import note
-
     for warning in result["warnings"]:
         note(f"Warning: {warning}")
 
@@ -42,8 +38,6 @@ def conclude(
 
     With no ``kind`` that is the certified accuracy or, where there is none, the attacked one.
     """
-    from margrave.core.progress import note
-
     warnings = list(result["warnings"])
     if kind is None and result["certified_accuracy"] is None:
         kind = "attacked"
@@ -62,8 +56,6 @@ def conclude(
 
 
 def _lines(result: Mapping[str, Any]) -> list[str]:
-    from margrave.threats.threat import box_name
-
     threat = f"{result['norm']} radius {result['radius']:.4g}, in {result['units']}"
     rows = {
         "Data": printable(str(result["data"])),

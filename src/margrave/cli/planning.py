@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from margrave.cli.options import Job, Training
+from margrave.core.devices import choose_device
 from margrave.core.errors import InputError, warn
 from margrave.core.numbers import same_value
 from margrave.core.progress import note
@@ -13,9 +15,10 @@ from margrave.recipes.choosing import choose_recipe
 from margrave.recipes.overrides import UNSET, covers, flattened, parse_override
 from margrave.recipes.reading import checked_recipe, recipe_values
 from margrave.recipes.schema import Recipe
+from margrave.runs.folder import default_folder
 from margrave.runs.ignored import check_applied, starting_blueprint, warn_of_replaced_model
 
-# The recipe keys that each flag stands for.
+# The recipe keys that each flag stands for. Other flags, such as --out, are no part of a recipe.
 _KEYS = {
     "data": ["data.source"],
     "norm": ["threat.norm"],
@@ -40,7 +43,7 @@ def overrides_of(
         raise InputError(f"This command does not use --set {unused[0]}. It takes {usable}.")
     given: dict[str, Any] = {}
     for flag, value in flags.items():
-        keys = [key for key in _KEYS[flag] if key.startswith(uses) and value is not None]
+        keys = [key for key in _KEYS.get(flag, ()) if key.startswith(uses) and value is not None]
         kept = [key for key in keys if same_value(flat.get(key, value), value)]
         if keys and not kept:
             raise InputError(
@@ -62,6 +65,14 @@ def _settings(sets: Sequence[str]) -> dict[str, Any]:
                 warn(f"--set {earlier} has no effect: a later --set {key} replaces it.")
         settings[key] = value
     return settings
+
+
+def plan_run(training: Training, job: Job) -> tuple[Recipe, Data, Path]:
+    """Return the recipe, the data and the folder of the run that the flags ask for."""
+    choose_device(job.device)
+    name, recipe, data = plan_training(training.recipe, overrides_of(**vars(job)))
+    reuse = training.resume or training.overwrite
+    return recipe, data, job.out or default_folder(name, reuse=reuse)
 
 
 def plan_training(name: str | None, overrides: Mapping[str, Any]) -> tuple[str, Recipe, Data]:

@@ -12,7 +12,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from margrave.cli import options as flags
-from margrave.cli.output import show, show_warnings
 from margrave.core.errors import InputError
 from margrave.core.figures import significant
 from margrave.core.text import printable
@@ -37,9 +36,6 @@ def predict(
     norm: flags.Norm = None,
     effort: flags.Effort = None,
     sets: flags.Set = None,
-    weights: flags.Weights = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
     device: flags.Device = None,
     out: Annotated[Path | None, Option("--out", help="Also write a .csv or .json file.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file --out.")] = False,
@@ -50,19 +46,20 @@ def predict(
     if as_csv and as_json:
         raise InputError("Choose either --csv or --json.")
     if out:
-        _check_out(out, [model, weights, *inputs], overwrite)
+        _check_out(out, [model.model, model.weights, *inputs], overwrite)
     if missing := [path for path in inputs if not path.exists()]:
         raise InputError(f"There is no file or folder {missing[0]}.")
     if os.environ.get("LOCAL_RANK", "0") == "0":  # Importing PyTorch alone takes seconds.
-        print(printable(f"Opening {model}"), file=sys.stderr, flush=True)
+        print(printable(f"Opening {model.model}"), file=sys.stderr, flush=True)
 
+    from margrave.cli.output import show, show_warnings
     from margrave.cli.request import read_request, read_subject, threat_for
     from margrave.core.collectives import on_main
     from margrave.core.progress import note
     from margrave.runs.predictions import predictions, read_inputs
 
     request = read_request(sets, SETTINGS, norm=norm, radius=radius, effort=effort)
-    subject = read_subject(model, weights, mean, std, device)
+    subject, _ = read_subject(model, device)
     changes = request.threat
     new, left_out = read_inputs(subject, inputs, request.data, changes.box)
     abstain = changes.radius is not None

@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from margrave.cli import options as flags
-from margrave.cli.output import show, show_warnings
 
 
 def report(
@@ -17,6 +16,7 @@ def report(
     as_json: flags.Json = False,
 ) -> None:
     """Write one offline HTML page on one run, or on several side by side."""
+    from margrave.cli.output import show, show_warnings
     from margrave.runs.report import write_page
 
     path = out or (runs[0] if len(runs) == 1 else Path()) / "report.html"

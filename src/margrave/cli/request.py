@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
+from margrave.cli.options import Job, Model
 from margrave.cli.planning import overrides_of
 from margrave.core.collectives import on_main
 from margrave.core.errors import InputError
@@ -53,23 +54,17 @@ def read_request(sets: list[str] | None, uses: tuple[str, ...] = TABLES, **flags
     return validated(Request, overridden({}, overrides_of(sets, uses=uses, **flags)))
 
 
-def model_source(
-    model: str, weights: Path | None, mean: str | None, std: str | None
-) -> ModelSource:
-    path = Path(model).expanduser()
-    return ModelSource(
-        name=str(path.resolve()) if path.exists() else model,
+def read_subject(model: Model, device: str | None) -> tuple[Subject, ModelSource]:
+    """Open the model, and return it with what a later command needs to open it again."""
+    name, weights, path = model.model, model.weights, Path(model.model).expanduser()
+    source = ModelSource(
+        name=str(path.resolve()) if path.exists() else name,
         weights=str(weights.expanduser().resolve()) if weights else None,
-        mean=None if mean is None else parse_numbers(mean, "--mean"),
-        std=None if std is None else parse_numbers(std, "--std"),
+        mean=None if model.mean is None else parse_numbers(model.mean, "--mean"),
+        std=None if model.std is None else parse_numbers(model.std, "--std"),
     )
-
-
-def read_subject(
-    model: str, weights: Path | None, mean: str | None, std: str | None, device: str | None
-) -> Subject:
-    source = model_source(model, weights, mean, std)
-    return open_subject(model, weights=weights, mean=source.mean, std=source.std, device=device)
+    subject = open_subject(name, weights=weights, mean=source.mean, std=source.std, device=device)
+    return subject, source
 
 
 def threat_for(
@@ -98,16 +93,15 @@ def threat_for(
 
 @contextmanager
 def judge_for(
-    subject: Subject,
-    source: ModelSource,
-    request: Request,
-    out: Path | None,
-    *,
-    resume: bool,
-    overwrite: bool,
+    named: Model, job: Job, request: Request, *, resume: bool, overwrite: bool
 ) -> Iterator[Judge]:
-    """Yield a judge that holds its folder: ``out``, the model's own run, or a new one."""
-    options = dict(request.data)
+    """Yield a judge that holds its folder: --out, the model's own run, or a new one."""
+    subject, source = read_subject(named, job.device)
+    options, out = dict(request.data), job.out
+    if job.seed is not None and subject.training.needs_seed:
+        # Nothing else tells which examples are for testing, so even an audit's seed draws them.
+        options = {"seed": job.seed} | options
+    unchanged = not options
     data = subject.data(options.pop("source", None), options)
     threat, scale_source = threat_for(subject, request, data)
     model = subject.model_for(data.input_shape)
@@ -120,9 +114,9 @@ def judge_for(
         check_writable(rechecker.folder.path / "report.html", "report")
         rechecker.identify_model(model, data.input_shape)
         if rechecker.source:
-            facts = run_facts(data, threat) | {"scale_source": scale_source}
+            facts = run_facts(data, threat, scale_source)
             on_main(lambda: _claim(rechecker, subject, facts, overwrite))
-        own = rechecker.source is None and not request.data
+        own = rechecker.source is None and unchanged
         yield Judge(model, data, threat, scale_source, rechecker, own=own)
 
 
@@ -150,10 +144,10 @@ def _claim(rechecker: Rechecker, subject: Subject, facts: dict[str, Any], overwr
 
 def _change(rechecker: Rechecker, fingerprint: str) -> str | None:
     """Say how the model differs from the folder's. Version 1 knew only its weights."""
-    known = [each for each in Results.read(rechecker.folder).judgements if each.weights]
+    known = [each for each in Results.read(rechecker.folder).judgements if each.model_identity]
     if not known:
         return None if rechecker.folder.facts().get("fingerprint") == fingerprint else "weights"
     try:
-        return rechecker.model_change(known[-1].case, known[-1].weights or "")
+        return rechecker.model_change(known[-1].case, known[-1].model_identity or "")
     except InputError:  # It cannot even take the inputs that the folder's model took.
         return "graph"

@@ -6,12 +6,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 from margrave.cli import options as flags
-from margrave.cli.output import resumable, show, show_warnings
 from margrave.core.text import printable
 
 
 def sweep(
     recipe: Annotated[str, Argument(help="A recipe or a sweep, bundled or in a TOML file.")],
+    job: flags.Judging,
     grid: Annotated[
         list[str] | None,
         Option("--grid", metavar="KEY=A,B", help="Try each value, as in model.layer=bro,soc."),
@@ -19,19 +19,10 @@ def sweep(
     seeds: Annotated[
         int | None, Option("--seeds", min=1, help="Runs for each point. Default: 3.")
     ] = None,
-    data: flags.Data = None,
-    out: flags.Out = None,
-    sets: flags.Set = None,
-    norm: flags.Norm = None,
-    radius: flags.Radius = None,
-    limit: flags.Limit = None,
-    seed: flags.Seed = None,
-    device: flags.Device = None,
-    effort: flags.Effort = None,
     resume: flags.Resume = False,
-    as_json: flags.Json = False,
 ) -> None:
     """Run a grid of overrides over several seeds, and compare them in a table and plots."""
+    from margrave.cli.output import resumable, show, show_warnings
     from margrave.cli.planning import overrides_of
     from margrave.core.devices import choose_device
     from margrave.recipes.grids import read_sweep
@@ -39,16 +30,14 @@ def sweep(
     from margrave.runs.folder import default_folder
     from margrave.runs.sweeps import run_sweep
 
-    choose_device(device)
-    overrides = overrides_of(
-        sets, data=data, norm=norm, radius=radius, seed=seed, limit=limit, effort=effort
-    )
+    choose_device(job.device)
+    overrides = overrides_of(**vars(job))
     # The other flags stand for two keys each, of which the grid may vary one.
-    firm = overrides_of(sets, data=data, norm=norm, radius=radius)
+    firm = overrides_of(job.sets, data=job.data, norm=job.norm, radius=job.radius)
     points = read_sweep(recipe, grid or [], seeds, overrides, firm)
-    out = out or default_folder(f"{Path(recipe).stem}-sweep", reuse=resume)
+    out = job.out or default_folder(f"{Path(recipe).stem}-sweep", reuse=resume)
     with resumable():
-        rows = run_sweep(points, out, device, resume=resume)
+        rows = run_sweep(points, out, job.device, resume=resume)
     header, *cells = [
         [printable(each).replace("|", "\\|") for each in line] for line in table_of(rows)
     ]
@@ -60,4 +49,4 @@ def sweep(
         "report": str(out / "report.html"),
     }
     show_warnings(result)
-    show(result, [*lines, "", f"Report  {result['report']}"], as_json=as_json)
+    show(result, [*lines, "", f"Report  {result['report']}"], as_json=job.as_json)

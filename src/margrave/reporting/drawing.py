@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import matplotlib.style
@@ -78,12 +77,11 @@ def plot(
     )
 
 
-def log_scale(axes: Any, which: str = "y") -> None:
-    """Make an axis logarithmic, with plain labels in place of matplotlib's formulas."""
-    getattr(axes, f"set_{which}scale")("log")
-    axis = getattr(axes, f"{which}axis")
-    axis.set_major_formatter("{x:g}")
-    axis.set_minor_formatter("")
+def log_scale(axes: Any) -> None:
+    """Make the y axis logarithmic, with plain labels in place of matplotlib's formulas."""
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
 
 
 def percent(value: float | str | None, kind: str = "clean", decimals: int = 1) -> str:
@@ -101,21 +99,18 @@ def number(
     return figures.significant(float(value), rounding, digits).replace("inf", "∞")
 
 
-@cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("margrave.reporting"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        percent=percent, number=number, interval=figures.interval, thousands="{:,}".format
-    )
-    return environment
+_TEMPLATES = Environment(
+    loader=PackageLoader("margrave.reporting"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(
+    percent=percent, number=number, interval=figures.interval, thousands="{:,}".format
+)
 
 
 def render(template: str, /, **values: Any) -> Markup:
     """Fill a file of templates/. Every value is escaped unless it is Markup, as plots are."""
-    return Markup(_environment().get_template(template).render(**values))
+    return Markup(_TEMPLATES.get_template(template).render(**values))

@@ -50,7 +50,7 @@ class _Facts(BaseModel):
     identity: dict[str, str | None] | None = None
 
 
-def run_facts(data: Data, threat: Threat) -> dict[str, Any]:
+def run_facts(data: Data, threat: Threat, scale_source: ScaleSource | None) -> dict[str, Any]:
     return {
         "model": None,
         "input_shape": data.input_shape,
@@ -58,6 +58,7 @@ def run_facts(data: Data, threat: Threat) -> dict[str, Any]:
         "features": data.train.features,
         "data": {"source": data.source, "options": data.options or {}},
         "threat": threat.record(),
+        "scale_source": scale_source,
     }
 
 

@@ -1,5 +1,8 @@
 """Train in a run folder: begin, resume or replace the run that is there."""
 
+import os
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from margrave.core.collectives import on_main
@@ -13,12 +16,25 @@ from margrave.runs.loading import load
 from margrave.runs.resuming import Plan, check_same
 from margrave.training.loop import History, Trainer
 
+Out = str | os.PathLike[str] | None
 
-def fit_in(
-    folder: RunFolder, trainer: Trainer, plan: Plan, *, resume: bool, overwrite: bool
-) -> History:
+
+@dataclass(frozen=True)
+class Run:
+    """``history`` has one row of metrics for each epoch. ``folder`` is None without ``out``."""
+
+    history: History
+    folder: Path | None
+
+
+def fit(trainer: Trainer, plan: Plan, out: Out, *, resume: bool, overwrite: bool) -> Run:
+    if out is None:
+        plan.seen.attach(trainer.model)
+        trainer.fit(None, lambda history: None)
+        return Run(trainer.position.history, None)
     if resume and overwrite:
         raise InputError("Choose either resume or overwrite.")
+    folder = RunFolder(Path(out))
 
     def record(history: History) -> None:
         place.write_history(history)
@@ -45,18 +61,18 @@ def fit_in(
             on_main(place.seen).attach(trainer.model)
             trainer.fit(place.checkpoints, lambda history: on_main(lambda: record(history)))
             on_main(finish)
-        return on_main(folder.history)
+        return Run(on_main(folder.history), folder.path)
 
 
 def _opened(
     folder: RunFolder, trainer: Trainer, plan: Plan, resume: bool, overwrite: bool
 ) -> RunFolder:
     """Return the folder to train in: ``folder`` itself, or its replacement."""
-    device = placement(trainer.model)[0]
+    device, blueprint = placement(trainer.model)[0], getattr(trainer.model, "blueprint", None)
     place = folder.to_resume() if resume else None
     if place is None:
         place = folder.to_start(overwrite=overwrite)
-        place.start(plan.recipe, plan.facts, device)
+        place.start(plan.recipe, plan.facts | {"model": blueprint}, device)
         place.write_seen(plan.seen)
     else:
         check_same(place, plan)

@@ -146,10 +146,7 @@ class RunFolder:
         return self.replacement
 
     def start(
-        self,
-        recipe: Mapping[str, Any] | None,
-        facts: Mapping[str, Any],
-        device: torch.device | None = None,
+        self, recipe: Mapping[str, Any] | None, facts: Mapping[str, Any], device: torch.device
     ) -> None:
         """Remove the files of any earlier run, though none of the user's, and begin anew."""
         self.weights.unlink(missing_ok=True)
@@ -159,8 +156,19 @@ class RunFolder:
             self.write_recipe(recipe)
         self.write_environment(device)
 
-    def write_environment(self, device: torch.device | None) -> None:
-        write_json(self.path / "environment.json", _environment(device), indent=2)
+    def write_environment(self, device: torch.device) -> None:
+        environment = {
+            "version": VERSION,
+            "margrave": __version__,
+            "torch": torch.__version__,
+            "python": platform.python_version(),
+            "system": f"{platform.system()} {platform.machine()}",
+            "device": str(device),
+            "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+            "threads": torch.get_num_threads(),
+            "processes": collectives.world_size(),
+        }
+        write_json(self.path / "environment.json", environment, indent=2)
 
     def take_replacement(self) -> None:
         """Put a finished replacement in this run's place. If that is cut short, call it again."""
@@ -184,21 +192,6 @@ class RunFolder:
             (self.path / name).unlink(missing_ok=True)
         for name in _OUR_FOLDERS:
             shutil.rmtree(self.path / name, ignore_errors=True)
-
-
-def _environment(device: torch.device | None) -> dict[str, Any]:
-    on_gpu = device is not None and device.type == "cuda"
-    return {
-        "version": VERSION,
-        "margrave": __version__,
-        "torch": torch.__version__,
-        "python": platform.python_version(),
-        "system": f"{platform.system()} {platform.machine()}",
-        "device": device and str(device),
-        "gpu": torch.cuda.get_device_name(device) if on_gpu else None,
-        "threads": torch.get_num_threads(),
-        "processes": collectives.world_size(),
-    }
 
 
 def default_folder(name: str, *, reuse: bool) -> Path:

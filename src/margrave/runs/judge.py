@@ -158,13 +158,13 @@ class Judge:
     ) -> Judgement:
         warnings = list(dict.fromkeys([*self.data.warnings, *record["warnings"]]))
         return Judgement(
-            kind,
-            self.weights,
-            record.get("examples_identity") or examples_identity(examples),
-            threat_identity(self.threat),
-            settings,
-            Figures.model_validate({**record, "warnings": warnings}),
-            self.case,
+            kind=kind,
+            model_identity=self.weights,
+            examples_identity=record.get("examples_identity") or examples_identity(examples),
+            threat_identity=threat_identity(self.threat),
+            settings=settings,
+            figures=Figures.model_validate({**record, "warnings": warnings}),
+            case=self.case,
         )
 
     def _store(self, judged: list[tuple[Judgement, dict[str, Any]]]) -> Made:

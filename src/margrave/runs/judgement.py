@@ -1,7 +1,6 @@
 """A stored claim with its subject: these weights, these examples, this threat."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
@@ -81,21 +80,13 @@ class Figures(_Part):
     warnings: list[str]
 
 
-class _Subject(_Part):
+class Judgement(_Part):
+    """One certificate or audit. Version 1 stored no identities, and they are then None."""
+
     kind: Kind
     model_identity: str | None = None
     examples_identity: str | None = None
     threat_identity: str | None = None
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """One certificate or audit. Version 1 stored no identities, and they are then None."""
-
-    kind: Kind
-    weights: str | None
-    examples: str | None
-    threat: str | None
     settings: Settings
     figures: Figures
     case: Case
@@ -108,11 +99,7 @@ class Judgement:
         return f"{self.kind}-{each.effort}-{each.examples}-{variant}"
 
     def identities(self) -> dict[str, str | None]:
-        return {
-            "model_identity": self.weights,
-            "examples_identity": self.examples,
-            "threat_identity": self.threat,
-        }
+        return self.model_dump(include={"model_identity", "examples_identity", "threat_identity"})
 
     def entry(self) -> dict[str, Any]:
         """Return its flat entry in results.json."""
@@ -120,23 +107,15 @@ class Judgement:
             "kind": self.kind,
             **self.settings.model_dump(exclude_none=True),
             **self.figures.model_dump(exclude_none=True),
-            **self.case.model_dump(exclude={"box"} if self.weights is None else None),
+            **self.case.model_dump(exclude={"box"} if self.model_identity is None else None),
             **self.identities(),
         }
 
     @classmethod
     def from_entry(cls, entry: Any) -> "Judgement":
         """Read an entry of either version, or raise pydantic's ValidationError."""
-        subject = _Subject.model_validate(entry)
-        return cls(
-            subject.kind,
-            subject.model_identity,
-            subject.examples_identity,
-            subject.threat_identity,
-            Settings.model_validate(entry),
-            Figures.model_validate(entry),
-            Case.model_validate(entry),
-        )
+        parts: dict[str, type[_Part]] = {"settings": Settings, "figures": Figures, "case": Case}
+        return cls.model_validate(entry | {k: v.model_validate(entry) for k, v in parts.items()})
 
 
 def threat_identity(threat: Threat) -> str:
@@ -160,7 +139,7 @@ def summary(judgements: Mapping[Kind, Judgement]) -> dict[str, Any]:
         merged |= {
             "audited_examples": audit.settings.examples,
             "audit_effort": audit.settings.effort,
-            "audited_examples_identity": audit.examples,
+            "audited_examples_identity": audit.examples_identity,
         }
     merged["warnings"] = list(dict.fromkeys(w for each in given for w in each.figures.warnings))
     crossed = audit and (merged["certified_accuracy"] or 0) > merged["attacked_accuracy"]

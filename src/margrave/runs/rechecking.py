@@ -5,7 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -78,13 +78,11 @@ class Rechecker:
 
     def rechecked(self, results: Results) -> Results:
         """Give every case its present status. Those of version 1 cannot be rechecked."""
-        weights = {each.case.case: each.weights for each in results.judgements}
-        cases = {
-            case.case: self._rechecked(case, identity) if (identity := weights[case.case]) else case
+        weights = {each.case.case: each.model_identity for each in results.judgements}
+        return results.with_cases(
+            self._rechecked(case, identity) if (identity := weights[case.case]) else case
             for case in results.cases()
-        }
-        judgements = (replace(each, case=cases[each.case.case]) for each in results.judgements)
-        return replace(results, judgements=tuple(judgements))
+        )
 
     def model_change(self, case: Case, identity: str) -> str | None:
         """Return "weights" or "graph" if that part differs from the one that ``case`` judged."""

@@ -13,11 +13,11 @@ from margrave.core.writable import check_writable
 from margrave.reporting.entry import Entry
 from margrave.reporting.page import write_report
 from margrave.runs.analyses import read_analyses
+from margrave.runs.fitting import Run
 from margrave.runs.folder import RunFolder
 from margrave.runs.judgement import Case, summary
 from margrave.runs.rechecking import Rechecker
 from margrave.runs.results import Results
-from margrave.runs.training import Run
 
 Reported = Audit | Certificate | Run | str | os.PathLike[str]
 

@@ -4,7 +4,7 @@ Each case, effort and number of examples has files of its own, so a quick look a
 replaces a thorough one. This file makes the one choice of figures that every output follows.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -37,10 +37,8 @@ class Results:
         if not isinstance(entries := stored.get("judgements"), list):
             raise InputError(f"{path} is damaged: it has no list of judgements.")
         with naming_damage(path):
-            judgements = list(map(Judgement.from_entry, entries))
-        if stored["version"] == 1:
-            judgements = _with_own_case(judgements, stored)
-        return cls(folder, tuple(judgements))
+            results = cls(folder, tuple(map(Judgement.from_entry, entries)))
+        return _with_own_case(results, stored) if stored["version"] == 1 else results
 
     def write(self) -> None:
         """Write the index, after the most thorough figures of the leading case."""
@@ -56,6 +54,12 @@ class Results:
         paths = {self.path(each) for each in new}
         kept = [each for each in self.judgements if self.path(each) not in paths]
         return replace(self, judgements=(*kept, *new))
+
+    def with_cases(self, cases: Iterable[Case]) -> "Results":
+        """Return the same judgements, each with the new state of its case."""
+        named = {case.case: {"case": case} for case in cases}
+        changed = (each.model_copy(update=named[each.case.case]) for each in self.judgements)
+        return replace(self, judgements=tuple(changed))
 
     def path(self, judgement: Judgement) -> Path:
         return case_folder(self.folder, judgement.case) / f"{judgement.name}.json"
@@ -100,7 +104,9 @@ class Results:
             cases.sort(key=lambda c: ((c.norm, c.radius) != first, not c.own_data))
         else:
             own = (threat_identity(threat), None)
-            cases = [c for c in cases[::-1] if c.own_data and self.of_case(c)[0].threat in own]
+            cases = [
+                c for c in cases[::-1] if c.own_data and self.of_case(c)[0].threat_identity in own
+            ]
         shown = [case for case in cases if case.status != "outdated"]
         return min(shown, key=lambda case: case.status != "current", default=None)
 
@@ -128,7 +134,7 @@ def _named(case: Case) -> str:
     return f"{case.data} at {case.norm} radius {case.radius:.4g}"
 
 
-def _with_own_case(judgements: list[Judgement], headline: Mapping[str, Any]) -> list[Judgement]:
+def _with_own_case(results: Results, headline: Mapping[str, Any]) -> Results:
     """Version 1 did not mark the run's own case, but began the file with its figures."""
 
     def heads_the_file(judgement: Judgement) -> bool:
@@ -137,8 +143,6 @@ def _with_own_case(judgements: list[Judgement], headline: Mapping[str, Any]) -> 
         main = "certified_accuracy" if judgement.kind == "certificate" else "attacked_accuracy"
         return all(entry.get(key) == headline.get(key) for key in (*keys, main))
 
-    own = next((each.case.case for each in judgements if heads_the_file(each)), None)
-    return [
-        replace(each, case=each.case.model_copy(update={"own_data": each.case.case == own}))
-        for each in judgements
-    ]
+    own = next((each.case.case for each in results.judgements if heads_the_file(each)), None)
+    cases = (case.model_copy(update={"own_data": case.case == own}) for case in results.cases())
+    return results.with_cases(cases)

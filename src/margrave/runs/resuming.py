@@ -25,7 +25,7 @@ from margrave.threats.threat import Threat
 # These change nothing that is trained, so a resumed run may differ in them.
 _FREE_KEYS = ("certify.", "audit.", "train.checkpoint_seconds", "train.tensorboard", "data.guessed")
 # These only say where something is. Its content is compared in their place.
-_PATH_KEYS = ("data.source", "data.generated.source", "train.init", ".teacher")
+PATH_KEYS = ("data.source", "data.generated.source", "train.init", ".teacher")
 _PARTS = {
     "labels": "the examples' labels or their order have changed",
     "generated": "the generated examples have changed",
@@ -74,7 +74,7 @@ def check_same(folder: RunFolder, plan: Plan) -> None:
         for key in sorted(before | now)
         if before.get(key) != now.get(key)
         and not key.startswith(_FREE_KEYS)
-        and not (facts["identity"] and key.endswith(_PATH_KEYS) and key in before and key in now)
+        and not (facts["identity"] and key.endswith(PATH_KEYS) and key in before and key in now)
     ]
     contents = _changed_contents(folder, facts, plan)
     # A picked recipe holds the data's mean and deviation, which follow from the examples.

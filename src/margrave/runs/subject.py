@@ -111,20 +111,17 @@ class Subject:
             return data.source == self.training.source
         return bool(identity.get("test") == labelled_digest(Keyed.of(data.test)))
 
-    def threat(
-        self, norm: str | None, radius: float | None, data: Data | None = None, box: Any = None
-    ) -> Threat:
+    def threat(self, norm: str | None, radius: float | None, data: Data | None = None) -> Threat:
         """Return the model's own threat with the given changes, or a new one for ``data``."""
         own = self.own_threat
         if radius is None:
             if own is None or norm not in (None, own.norm):
                 raise InputError(f"Give --radius: {self.name} has no {norm or 'stored'} threat.")
-            return own if box is None else replace(own, box=box)
+            return own
         like = own or Threat("l2", radius)
         if own is None and data is not None:
             like = replace(like, box=data.box, scale=data.scale)
-        box = like.box if box is None else box
-        return replace(like, norm=norm or like.norm, radius=radius, box=box)
+        return replace(like, norm=norm or like.norm, radius=radius)
 
     def about(self, data: Data | None) -> About:
         """Return what an export of the model should carry. ``data`` fills the gaps."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,14 +32,13 @@ from margrave.runs.judgement import unequal_counts_warning
 from margrave.runs.loading import load
 from margrave.runs.pipeline import train_and_judge
 from margrave.runs.rehearsal import rehearse
+from margrave.runs.resuming import PATH_KEYS
 from margrave.runs.training import check_unchanged
 
 # Version 1 did not say which weights and data a run's figures belong to, so it is judged again.
 VERSION = 2
 
 Result = dict[str, Any]
-
-_PATH_KEYS = re.compile(r"data\.(generated\.)?source|train\.init|objective\.terms\..*\.teacher")
 
 
 class _Figures(BaseModel):
@@ -62,16 +60,14 @@ class _Figures(BaseModel):
 class _LastData:
     """Keeps one data set in memory: the points of a sweep mostly share it."""
 
-    key: str | None = None
-    held: list[Data] = field(default_factory=list)
+    held: dict[str, Data] = field(default_factory=dict)
     identities: dict[str, list[str]] = field(default_factory=dict)
 
     def __call__(self, recipe: Recipe) -> Data:
-        if self.key != (key := self._key(recipe)):
+        if (key := self._key(recipe)) not in self.held:
             self.held.clear()
-            self.held.append(build_data(recipe))
-            self.key = key
-        return self.held[0]
+            self.held[key] = build_data(recipe)
+        return self.held[key]
 
     def identity(self, recipe: Recipe) -> list[str]:
         if (key := self._key(recipe)) not in self.identities:
@@ -170,7 +166,7 @@ def _is_moved(recipe: Recipe, data: Data, path: Path) -> bool:
 
     def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
         flat = flattened(values)
-        return {key: None if _PATH_KEYS.fullmatch(key) else flat[key] for key in flat}
+        return {key: None if key.endswith(PATH_KEYS) else flat[key] for key in flat}
 
     try:
         if without_paths(read_toml(path / "recipe.toml")) != without_paths(recipe.values()):

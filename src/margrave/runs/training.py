@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from margrave.core.devices import choose_device
 from margrave.core.errors import InputError, warn
 from margrave.core.evaluation import placement
-from margrave.core.extras import require
 from margrave.core.settings import validated
 from margrave.data.augmentation import Augmentation
 from margrave.data.dividing import Keyed, with_validation
@@ -30,24 +29,14 @@ from margrave.recipes import building, schema
 from margrave.recipes.describing import describe, toml_values
 from margrave.runs import lineage
 from margrave.runs.facts import run_facts
-from margrave.runs.fitting import fit_in
+from margrave.runs.fitting import Out, Run, fit
 from margrave.runs.folder import RunFolder
 from margrave.runs.loading import load
 from margrave.runs.resuming import Plan, check_same, training_identity
 from margrave.threats.threat import Threat, check_threat
 from margrave.training.batches import Source
-from margrave.training.loop import History, Trainer
+from margrave.training.loop import Trainer
 from margrave.training.settings import Settings
-
-Out = str | os.PathLike[str] | None
-
-
-@dataclass(frozen=True)
-class Run:
-    """``history`` has one row of metrics for each epoch. ``folder`` is None without ``out``."""
-
-    history: History
-    folder: Path | None
 
 
 def train(
@@ -95,7 +84,7 @@ def train(
         optimizer = optimizer or _default_optimizer(model)
         teachers = lineage.teachers(objective)
         records = [seen for each in (model, *teachers.values()) if (seen := seen_by(each))]
-        trainer = _trainer(model, data, threat, objective, optimizer, checked, augmentation, None)
+        trainer = Trainer(model, data, threat, objective, optimizer, checked, augmentation, None)
         recipe: dict[str, Any] = {"version": schema.VERSION}
         recipe |= describe(model, data, threat, objective, optimizer)
         recipe["data"]["augment"] = augmentation.model_dump()
@@ -103,8 +92,8 @@ def train(
         parts, earlier = _keyed(data), lineage.inherited(records, data)
         seen = lineage.seen_in_training(parts, checked.limit, earlier, data)
         _warn_of_earlier_training(parts, earlier)
-        facts = _facts(model, data, threat, training_identity(parts, parts, threat, teachers))
-        return _fit(trainer, Plan(recipe, facts, seen, {}), out, resume=resume, overwrite=overwrite)
+        facts = _facts(data, threat, training_identity(parts, parts, threat, teachers))
+        return fit(trainer, Plan(recipe, facts, seen, {}), out, resume=resume, overwrite=overwrite)
 
 
 def train_recipe(
@@ -119,7 +108,7 @@ def train_recipe(
     choose_device(device)
     data = data or building.build_data(recipe)
     trainer, plan = prepared(recipe, data, device, by_position=_resumes_version_1(out, resume))
-    return _fit(trainer, plan, out, resume=resume, overwrite=overwrite)
+    return fit(trainer, plan, out, resume=resume, overwrite=overwrite)
 
 
 def prepared(
@@ -133,10 +122,10 @@ def prepared(
     data.test.check_labels(len(data.classes))
     objective = building.build_objective(recipe, model, threat, lambda run: load(run).to(where))
     optimizer = building.build_optimizer(recipe, model)
-    trainer = _trainer(
+    trainer = Trainer(
         model, data, threat, objective, optimizer, recipe.train, recipe.data.augment, generated
     )
-    return trainer, replace(plan, facts=plan.facts | {"model": getattr(model, "blueprint", None)})
+    return trainer, plan
 
 
 def check_unchanged(recipe: schema.Recipe, data: Data, folder: RunFolder) -> None:
@@ -162,7 +151,7 @@ def _planned(
         split = split if by_position else lineage.without_test_examples(split, data)
         generated, used["generated"] = Source(split, extra.augment, extra.share), Keyed.of(split)
     identity = training_identity(given, used, building.build_threat(recipe, loaded), models)
-    facts = _facts(None, data, building.build_threat(recipe, data), identity)
+    facts = _facts(data, building.build_threat(recipe, data), identity)
     values = recipe.values()
     values["data"]["source"] = data.source
     seen = lineage.seen_in_training(used, recipe.train.limit, earlier, data)
@@ -173,15 +162,9 @@ def _keyed(data: Data) -> dict[str, Keyed]:
     return {name: Keyed.of(getattr(data, name)) for name in ("train", "validation", "test")}
 
 
-def _facts(
-    model: nn.Module | None, data: Data, threat: Threat, identity: Mapping[str, str | None]
-) -> dict[str, Any]:
-    from_data = threat.scale == replace(threat, scale=data.scale).scale
-    return run_facts(data, threat) | {
-        "model": getattr(model, "blueprint", None),
-        "scale_source": "training" if from_data else "given",
-        "identity": identity,
-    }
+def _facts(data: Data, threat: Threat, identity: Mapping[str, str | None]) -> dict[str, Any]:
+    source = "training" if threat.scale == replace(threat, scale=data.scale).scale else "given"
+    return run_facts(data, threat, source) | {"identity": identity}
 
 
 def _warn_of_earlier_training(parts: Mapping[str, Keyed], earlier: Seen) -> None:
@@ -234,37 +217,3 @@ def _with_validation(split: Split, threat: Threat, by_position: bool) -> Data:
     training, validation = with_validation(Keyed.of(split), None, 0, by_position)
     classes = split.classes or numbered(int(split.labels.max()) + 1)
     return Data(training.split, validation.split, split.subset(slice(0)), classes, threat.box)
-
-
-def _trainer(
-    model: nn.Module,
-    data: Data,
-    threat: Threat,
-    objective: Objective,
-    optimizer: Optimizer,
-    settings: Settings,
-    augmentation: Augmentation,
-    generated: Source | None,
-) -> Trainer:
-    if settings.tensorboard:
-        require("tensorboard", "tensorboard")
-    real = Source(data.train.sample(settings.limit), augmentation)
-    return Trainer(
-        model,
-        objective,
-        optimizer,
-        threat,
-        settings,
-        real=real,
-        generated=generated,
-        validation=data.validation,
-    )
-
-
-def _fit(trainer: Trainer, plan: Plan, out: Out, *, resume: bool, overwrite: bool) -> Run:
-    if out is None:
-        plan.seen.attach(trainer.model)
-        trainer.fit(None, lambda history: None)
-        return Run(trainer.position.history, None)
-    folder = RunFolder(Path(out))
-    return Run(fit_in(folder, trainer, plan, resume=resume, overwrite=overwrite), folder.path)

@@ -46,10 +46,8 @@ class Batches:
     def __init__(
         self, real: Source, generated: Source | None, settings: Settings, like: Tensor, classes: int
     ) -> None:
-        self.real, self.generated = (
-            _kept_on_device(real, like),
-            generated and _kept_on_device(generated, like),
-        )
+        self.real = _kept_on_device(real, like)
+        self.generated = generated and _kept_on_device(generated, like)
         self.settings, self.like, self.classes = settings, like, classes
         self.extra = round(settings.batch_size * generated.share) if generated else 0
         self.size = min(max(1, settings.batch_size - self.extra), len(real.split))

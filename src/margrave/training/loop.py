@@ -15,10 +15,12 @@ from margrave.core import collectives
 from margrave.core.devices import is_out_of_memory, own_random_state
 from margrave.core.errors import InputError, MargraveError
 from margrave.core.evaluation import count_classes, to_model
+from margrave.core.extras import require
 from margrave.core.interrupts import Interrupted, deferred_signals
 from margrave.core.memory import keep_freed_memory
 from margrave.core.progress import note, progress
-from margrave.data.split import Split
+from margrave.data.augmentation import Augmentation
+from margrave.data.split import Data
 from margrave.objectives.objective import Objective
 from margrave.objectives.step import Progress
 from margrave.threats.threat import Threat
@@ -50,15 +52,17 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
+        data: Data,
+        threat: Threat,
         objective: Objective,
         optimizer: Optimizer,
-        threat: Threat,
         settings: Settings,
-        *,
-        real: Source,
+        augmentation: Augmentation,
         generated: Source | None,
-        validation: Split | None,
     ) -> None:
+        if settings.tensorboard:
+            require("tensorboard", "tensorboard")
+        real, validation = Source(data.train.sample(settings.limit), augmentation), data.validation
         self.model, self.objective, self.optimizer = model, objective, optimizer
         self.threat, self.settings, self.validation = threat, settings, validation
         inputs, labels = real.split.batch(slice(2))
