@@ -1,20 +1,25 @@
-"""Results on standard output, for people or as JSON."""
+"""Judgements and predictions as they are shown: for people, as JSON or as CSV."""
 
+import csv
+import io
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import typer
 
 from margrave.cli.failures import REQUIREMENT_MISSED
 from margrave.core.collectives import is_main
-from margrave.core.figures import ROUNDINGS, interval, percent, shortfall
-from margrave.core.files import to_json
+from margrave.core.figures import ROUNDINGS, interval, percent, shortfall, significant
+from margrave.core.files import to_json, write_text
 from margrave.core.progress import note
 from margrave.core.text import printable
 from margrave.threats.threat import box_name
 
+FORMULA = re.compile(r"[\t\r]|\s*[-=+@＝＋－＠](?![0-9.]+\Z)")
 UNPROVED_REQUIREMENT = (
     "Nothing is proved for this model, so --require tests the attacked accuracy, which is only "
     "a ceiling. To require a proof, use margrave certify --require."
@@ -88,6 +93,39 @@ def _lines(result: Mapping[str, Any]) -> list[str]:
 
 def _share(result: Mapping[str, Any], kind: str) -> str:
     return percent(result[f"{kind}_accuracy"], ROUNDINGS[kind])
+
+
+def write_predictions(out: Path, result: dict[str, Any]) -> None:
+    # Without the byte-order mark, Excel reads UTF-8 in the system's own encoding.
+    is_csv = out.suffix.lower() == ".csv"
+    write_text(out, ("\ufeff" + csv_text(result) if is_csv else to_json(result)) + "\n")
+
+
+def csv_text(result: dict[str, Any]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(["input", "class", "radius", "abstained", "norm", "units", "box"])
+    threat = (result["norm"], result["units"], box_name(result["box"]))
+    for row in result["predictions"]:
+        names = (_as_text(row["input"]), _as_text(row["class"] or ""))
+        writer.writerow([*names, row["radius"], row["abstained"], *threat])
+    return text.getvalue().removesuffix("\n")
+
+
+def _as_text(cell: str) -> str:
+    """Mark with an apostrophe what a spreadsheet would run as a formula."""
+    return f"'{cell}" if FORMULA.match(cell) else cell
+
+
+def table_lines(result: dict[str, Any]) -> list[str]:
+    radius = f"Certified {result['norm']} radius, in {result['units']} ({box_name(result['box'])})"
+    rows = [("Input", "Class", radius)]
+    for row in result["predictions"]:
+        name = "(abstains)" if row["abstained"] else printable(row["class"])
+        reach = "none" if row["radius"] is None else significant(row["radius"], "down")
+        rows.append((printable(row["input"]), name, reach))
+    widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
+    return [f"{a:{widths[0]}}  {b:{widths[1]}}  {c}" for a, b, c in rows]
 
 
 @contextmanager

@@ -1,23 +1,18 @@
 """``margrave predict``."""
 
-import csv
-import io
 import os
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from margrave.cli import options as flags
 from margrave.core.errors import InputError
-from margrave.core.figures import significant
 from margrave.core.text import printable
 from margrave.core.writable import check_writable
 
-FORMULA = re.compile(r"[\t\r]|\s*[-=+@＝＋－＠](?![0-9.]+\Z)")
 READING = ("size", "layout", "divide_by", "label", "drop", "keep", "decimal", "separator", "header")
 SETTINGS = (
     *(f"data.{key}" for key in (*READING, "sheet", "units")),
@@ -52,7 +47,7 @@ def predict(
     if os.environ.get("LOCAL_RANK", "0") == "0":  # Importing PyTorch alone takes seconds.
         print(printable(f"Opening {model.model}"), file=sys.stderr, flush=True)
 
-    from margrave.cli.output import show, show_warnings
+    from margrave.cli.output import csv_text, show, show_warnings, table_lines, write_predictions
     from margrave.cli.request import read_request, read_subject, threat_for
     from margrave.core.collectives import on_main
     from margrave.core.progress import note
@@ -77,8 +72,8 @@ def predict(
     show_warnings(result)
     result["warnings"] += left_out
     if out:
-        on_main(lambda: _write(out, result))
-    lines = [] if as_json else _csv(result).split("\n") if as_csv else _table(result)
+        on_main(lambda: write_predictions(out, result))
+    lines = [] if as_json else csv_text(result).split("\n") if as_csv else table_lines(result)
     show(result, lines, as_json=as_json)
 
 
@@ -88,42 +83,3 @@ def _check_out(out: Path, inputs: list[str | Path | None], overwrite: bool) -> N
     check_writable(out, "predictions", inputs=inputs)
     if out.exists() and not overwrite:
         raise InputError(f"{out} exists. Choose another --out, or replace it with --overwrite.")
-
-
-def _write(out: Path, result: dict[str, Any]) -> None:
-    from margrave.core.files import to_json, write_text
-
-    # Without the byte-order mark, Excel reads UTF-8 in the system's own encoding.
-    is_csv = out.suffix.lower() == ".csv"
-    write_text(out, ("\ufeff" + _csv(result) if is_csv else to_json(result)) + "\n")
-
-
-def _csv(result: dict[str, Any]) -> str:
-    from margrave.threats.threat import box_name
-
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(["input", "class", "radius", "abstained", "norm", "units", "box"])
-    threat = (result["norm"], result["units"], box_name(result["box"]))
-    for row in result["predictions"]:
-        names = (_as_text(row["input"]), _as_text(row["class"] or ""))
-        writer.writerow([*names, row["radius"], row["abstained"], *threat])
-    return text.getvalue().removesuffix("\n")
-
-
-def _as_text(cell: str) -> str:
-    """Mark with an apostrophe what a spreadsheet would run as a formula."""
-    return f"'{cell}" if FORMULA.match(cell) else cell
-
-
-def _table(result: dict[str, Any]) -> list[str]:
-    from margrave.threats.threat import box_name
-
-    radius = f"Certified {result['norm']} radius, in {result['units']} ({box_name(result['box'])})"
-    rows = [("Input", "Class", radius)]
-    for row in result["predictions"]:
-        name = "(abstains)" if row["abstained"] else printable(row["class"])
-        reach = "none" if row["radius"] is None else significant(row["radius"], "down")
-        rows.append((printable(row["input"]), name, reach))
-    widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
-    return [f"{a:{widths[0]}}  {b:{widths[1]}}  {c}" for a, b, c in rows]
