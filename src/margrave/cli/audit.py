@@ -1,5 +1,7 @@
 """``margrave audit``."""
 
+from dataclasses import replace
+
 from margrave.cli import options as flags
 
 
@@ -14,7 +16,7 @@ def audit(
     from margrave.cli.output import conclude, resumable
     from margrave.cli.request import judge_for, read_request
 
-    request = read_request(**vars(job) | {"seed": None})  # The seed is that of the attacks.
+    request = read_request(**vars(replace(job, seed=None)))  # The seed is that of the attacks.
     with resumable(), judge_for(model, job, request, resume=resume, overwrite=overwrite) as judge:
         # The certificate follows the audit in whatever --set does not say of it.
         proof = request.certify.model_copy(

@@ -163,8 +163,8 @@ def _keyed(data: Data) -> dict[str, Keyed]:
 
 
 def _facts(data: Data, threat: Threat, identity: Mapping[str, str | None]) -> dict[str, Any]:
-    source = "training" if threat.scale == replace(threat, scale=data.scale).scale else "given"
-    return run_facts(data, threat, source) | {"identity": identity}
+    from_data = threat.scale == replace(threat, scale=data.scale).scale
+    return run_facts(data, threat, "training" if from_data else "given") | {"identity": identity}
 
 
 def _warn_of_earlier_training(parts: Mapping[str, Keyed], earlier: Seen) -> None:
