@@ -248,6 +248,19 @@ def test_state_resumes_exactly_and_the_model_is_untouched():
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+@pytest.mark.parametrize(
+    ("activation", "stored"),
+    [(nn.LeakyReLU(-1.0), (2, 1)), (nn.ELU(-1.0), (2, 1)), (Function(torch.abs), (1, 1))],
+)
+def test_stored_vectors_resume_when_slopes_are_symmetric(activation, stored):
+    """``stored`` counts the paths from each map, as checkpoints already hold them."""
+    model = nn.Sequential(nn.Linear(2, 2), activation, nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 3))
+    state = {f"liplt.1.{place}": torch.eye(2)[:paths] for place, paths in enumerate(stored)}
+    estimator = Estimator(model, (2,))
+    estimator.load_state_dict(state | {"liplt.1.owed": torch.tensor(0)})
+    assert all(torch.equal(estimator.state_dict()[key], each) for key, each in state.items())
+
+
 def test_one_refusal_lists_every_place():
     model = nn.Sequential(
         nn.LayerNorm(4),

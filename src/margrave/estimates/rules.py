@@ -182,8 +182,9 @@ def _joined(call: Call, inputs: tuple[Node, ...]) -> Node:
 
 
 def _activation(call: Call, inputs: tuple[Node, ...], slopes: tuple[float, float]) -> Node:
-    # Slopes that are centred on zero, as those of abs, leave no linear part to split off.
-    return Nonlinear((_only(inputs),), call.shape[1:], lambda _: slopes, sum(slopes) != 0)
+    # The split decides which vectors a checkpoint holds, so it goes by name and not by the slopes.
+    splits = call.name not in ("abs", "absolute", "sin", "cos")
+    return Nonlinear((_only(inputs),), call.shape[1:], lambda _: slopes, splits)
 
 
 @rule("elementwise")
