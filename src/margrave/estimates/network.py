@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from margrave.core.errors import InputError
-from margrave.estimates.nodes import Linear, Node, gain, in_order
+from margrave.estimates.nodes import Linear, Node, gain
 from margrave.estimates.recording import PROBE_BATCH, Call, record
 from margrave.estimates.rules import RULES
+from margrave.graph.nodes import upstream
 from margrave.graph.refusals import listing
 from margrave.graph.signals import Refusal
 from margrave.graph.table import OPERATORS
@@ -19,19 +20,12 @@ _SIDE_OF_SORTED_PAIR = {"maximum": 0, "max": 0, "minimum": 1, "min": 1}
 
 def network_of(model: nn.Module, input_shape: tuple[int, ...], scale: Any = None) -> list[Node]:
     """Return the nodes in order, from a change measured in units of ``scale`` to the logits."""
-    recording = record(model, input_shape)
-    output = recording.output
+    (source, *calls), output, problems = record(model, input_shape)
     if output.name == "log_softmax" and output.argument(1, "dim") in (1, -1, None):
         output = output.operands[0]  # It shifts all logits alike, so no margin changes.
-    source, *calls = recording.calls
-    needed = {output}
-    for call in reversed(calls):
-        if call in needed:
-            needed.update(call.operands)
-
+    needed = upstream(output, lambda call: call.operands)
     nodes = {source: _input(input_shape, scale)}
     sorted_pairs: dict[frozenset[Node], Node] = {}
-    problems = list(recording.problems)
     for call in filter(needed.__contains__, calls):
         inputs = tuple(nodes[operand] for operand in call.operands)
         try:
@@ -47,7 +41,7 @@ def network_of(model: nn.Module, input_shape: tuple[int, ...], scale: Any = None
             f"{listing(problems)}\n"
             "Replace these operations, or train with an adversary and no margin or CRM term."
         )
-    return in_order(nodes[output])
+    return list(upstream(nodes[output], lambda node: node.inputs))
 
 
 def _input(shape: tuple[int, ...], scale: Any) -> Node:

@@ -51,16 +51,3 @@ Node = Linear | Nonlinear
 def gain(inputs: tuple[Node, ...], shape: tuple[int, ...], factor: float = 1.0) -> Nonlinear:
     """Return a map of which only the Lipschitz constant is known."""
     return Nonlinear(inputs, shape, lambda _: (-factor, factor))
-
-
-def in_order(output: Node) -> list[Node]:
-    """List the nodes that ``output`` needs, each after its inputs. Depth is not limited."""
-    order: dict[Node, None] = {}
-    stack = [output]
-    while stack:
-        waiting = [node for node in stack[-1].inputs if node not in order]
-        if waiting:
-            stack.extend(waiting)
-        else:
-            order[stack.pop()] = None
-    return list(order)

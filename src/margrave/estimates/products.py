@@ -19,6 +19,7 @@ from torch import Tensor
 from margrave.estimates.nodes import Linear, Node, Nonlinear
 from margrave.estimates.recording import Weights
 from margrave.estimates.subspaces import leading_norms, orthonormal, unit
+from margrave.graph.nodes import upstream
 
 Path = tuple[Nonlinear, Nonlinear]
 Vectors = dict[Nonlinear, Tensor]
@@ -156,10 +157,7 @@ class Products:
     def logit_rows(self, weights: Weights, one: Tensor) -> dict[Nonlinear, Tensor]:
         """Return the matrix, one row a class, of the path from each map's rest ψ to the logits."""
         output = self.nodes[-1]
-        needed = {output}
-        for node in reversed(self.nodes):
-            if node in needed:
-                needed.update(self._passed(node))
+        needed = upstream(output, self._passed)
         (classes,) = output.shape
         values: dict[Node, Tensor] = {}
         leaves: Vectors = {}

@@ -96,17 +96,13 @@ class Weights:
         return self._values[argument]
 
 
-@dataclass(frozen=True)
-class Recording:
-    """The calls that depend on the input, from the input itself on, and what could not be kept."""
+def record(
+    model: nn.Module, input_shape: tuple[int, ...]
+) -> tuple[list[Call], Call, list[tuple[str, str]]]:
+    """Watch one pass in evaluation mode. The model is left as it was.
 
-    calls: list[Call]
-    output: Call
-    problems: list[tuple[str, str]]
-
-
-def record(model: nn.Module, input_shape: tuple[int, ...]) -> Recording:
-    """Watch one pass in evaluation mode. The model is left as it was."""
+    Return the input and the calls that depend on it, the logits' call, and what could not be kept.
+    """
     recorder = _Recorder(model)
     probe = to_model(torch.zeros(PROBE_BATCH, *input_shape), model)
     recorder.keep(probe, Call("input", torch.clone, (), {}, tuple(probe.shape), True, ""))
@@ -122,7 +118,7 @@ def record(model: nn.Module, input_shape: tuple[int, ...]) -> Recording:
             "Cannot estimate this model's Lipschitz constant: its logits do not come from its "
             "input by plain PyTorch calls. Pass the eager module, not a scripted one."
         )
-    return Recording(recorder.calls, output, recorder.problems)
+    return recorder.calls, output, recorder.problems
 
 
 class _Recorder(TorchFunctionMode):

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,18 +17,10 @@ from margrave.estimates.recording import Call, Weights, varies
 from margrave.graph.elementwise import clamp
 from margrave.graph.operators import Softmax
 from margrave.graph.signals import Refusal
-from margrave.graph.table import OPERATORS
+from margrave.graph.table import OPERATORS, registering
 
-Rule = Callable[[Call, tuple[Node, ...]], Node]
-RULES: dict[str, Rule] = {}
-
-
-def rule(*families: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(families, function))
-        return function
-
-    return register
+RULES: dict[str, Callable[[Call, tuple[Node, ...]], Node]] = {}
+rule = partial(registering, RULES)
 
 
 def _only(inputs: tuple[Node, ...]) -> Node:
@@ -35,13 +29,15 @@ def _only(inputs: tuple[Node, ...]) -> Node:
     return inputs[0]
 
 
+@rule("permutation", "selection", "negation", "sum", "resample", "matmul", "einsum")
 def _repeated(call: Call, inputs: tuple[Node, ...]) -> Linear:
     """A linear call acts on a change as it does on its input."""
 
     def apply(weights: Weights, changes: Tensor) -> Tensor:
         return call.repeat(lambda each: changes if varies(each) else weights(each))
 
-    return Linear((_only(inputs),), call.shape[1:], apply)
+    isometry = OPERATORS[call.name].family == "permutation"
+    return Linear((_only(inputs),), call.shape[1:], apply, isometry)
 
 
 def _without_offset(affine: Callable[[Tensor], Tensor], changes: Tensor) -> Tensor:
@@ -51,14 +47,6 @@ def _without_offset(affine: Callable[[Tensor], Tensor], changes: Tensor) -> Tens
     units = changes / per_example(lengths, changes)
     outputs = affine(torch.cat([units, torch.zeros_like(units[:1])]))
     return (outputs[:-1] - outputs[-1:]) * per_example(lengths, outputs)
-
-
-rule("selection", "negation", "sum", "resample", "matmul", "einsum")(_repeated)
-
-
-@rule("permutation")
-def _rearranged(call: Call, inputs: tuple[Node, ...]) -> Node:
-    return replace(_repeated(call, inputs), isometry=True)
 
 
 @rule("reshape")
@@ -98,6 +86,7 @@ def _padded(call: Call, inputs: tuple[Node, ...]) -> Node:
 @rule("addmm")
 def _affine(call: Call, inputs: tuple[Node, ...]) -> Node:
     node = _repeated(call, inputs)
+    assert isinstance(node, Linear)
     return replace(node, apply=lambda w, x: _without_offset(lambda u: node.apply(w, u), x))
 
 
@@ -181,28 +170,15 @@ def _joined(call: Call, inputs: tuple[Node, ...]) -> Node:
     return Linear(inputs, call.shape[1:], apply)
 
 
-def _activation(call: Call, inputs: tuple[Node, ...], slopes: tuple[float, float]) -> Node:
+@rule("elementwise", "clamp", "maximum", "gate")
+def _activation(call: Call, inputs: tuple[Node, ...]) -> Node:
+    facts, source = OPERATORS[call.name], _only(inputs)
+    settings = (call.argument(i, *each) for i, each in enumerate(facts.defaults().items(), 1))
+    describe: Callable[..., Any] = facts.describe or clamp
+    slopes = call.kwargs.get("slopes") or describe(*map(Weights(), settings)).slopes
     # The split decides which vectors a checkpoint holds, so it goes by name and not by the slopes.
     splits = call.name not in ("abs", "absolute", "sin", "cos")
-    return Nonlinear((_only(inputs),), call.shape[1:], lambda _: slopes, splits)
-
-
-@rule("elementwise")
-def _elementwise(call: Call, inputs: tuple[Node, ...]) -> Node:
-    facts, source, weights = OPERATORS[call.name], _only(inputs), Weights()
-    settings = (call.argument(i, *each) for i, each in enumerate(facts.defaults().items(), 1))
-    assert facts.describe
-    return _activation(call, (source,), facts.describe(*map(weights, settings)).slopes)
-
-
-@rule("clamp", "maximum")
-def _limited(call: Call, inputs: tuple[Node, ...]) -> Node:
-    return _activation(call, inputs, clamp().slopes)
-
-
-@rule("gate")
-def _gated(call: Call, inputs: tuple[Node, ...]) -> Node:
-    return _activation(call, inputs, call.kwargs["slopes"])
+    return Nonlinear((source,), call.shape[1:], lambda _: slopes, splits)
 
 
 @rule("prelu")
@@ -223,7 +199,7 @@ def _with_constant(call: Call, inputs: tuple[Node, ...], factor: float) -> Node:
 @rule("sort", "extreme", "norm")
 def _nonexpansive(call: Call, inputs: tuple[Node, ...]) -> Node:
     if call.name in ("max", "min") and call.index is None:
-        return _limited(call, inputs)
+        return _activation(call, inputs)
     if call.name == "linalg_vector_norm" and call.argument(1, "ord", 2) != 2:
         raise Refusal("takes a norm other than l2, which has no rule yet")
     return _with_constant(call, inputs, 1.0)

@@ -13,11 +13,10 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from margrave.graph.nodes import tensors_in
+from margrave.graph.table import names_in
 from margrave.graph.terms import storage_of
 
-DROPOUTS = """
-    dropout dropout1d dropout2d dropout3d feature_dropout alpha_dropout feature_alpha_dropout
-"""
+DROPOUTS = names_in("dropout") - {"native_dropout"}
 # What these share with their operand, they always share, and the trace knows it.
 VIEWS = """
     alias broadcast_to chunk data detach diagonal expand expand_as getitem iter mT moveaxis movedim
@@ -28,7 +27,7 @@ VIEW_OR_COPY = """
     as_tensor asarray bfloat16 contiguous cpu cuda double flatten float half ravel reshape
     reshape_as to type type_as
 """
-_ALWAYS_SHARE, _MAY_SHARE = frozenset((VIEWS + DROPOUTS).split()), frozenset(VIEW_OR_COPY.split())
+_ALWAYS_SHARE, _MAY_SHARE = DROPOUTS.union(VIEWS.split()), set(VIEW_OR_COPY.split())
 
 
 @dataclass(eq=False)

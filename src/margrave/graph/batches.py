@@ -25,7 +25,7 @@ from margrave.graph.nodes import (
     place_of,
     tensors_in,
 )
-from margrave.graph.refusals import reason
+from margrave.graph.refusals import reason, refusal
 from margrave.graph.rules.calls import rule_for
 from margrave.graph.signals import Refusal
 from margrave.graph.table import names_in
@@ -36,6 +36,7 @@ LARGEST_BATCH = 2**31
 SIZE_ARGUMENTS = ("size", "shape", "sizes", "repeats")
 BOUND_ARGUMENTS = ("start", "end", "length", "split_size", "split_sizes")
 AXIS_ARGUMENTS = ("dim", "dims", "dim1", "dim2", "dimension")
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 RESHAPES = names_in("reshape")
 # These may move the batch axis, or lay whole batches side by side and part them again.
 ANY_AXIS = """
@@ -70,17 +71,16 @@ def expression(size: Any) -> sympy.Expr:
     return size.node.expr if hasattr(size, "node") else sympy.sympify(size)
 
 
-def batch_obstacles(program: ExportedProgram) -> list[tuple[str, str]]:
+def check_batches(program: ExportedProgram) -> None:
     """Check the operations that the output of a pure program needs, in order."""
     layouts = _Layouts(program.graph.find_nodes(op="placeholder")[-1])
     if not layouts.batch.free_symbols:
-        return [(FORWARD, FIXED_SIZE)]
+        raise refusal([(FORWARD, FIXED_SIZE)])
     for node in ancestors(result_of(program)):
         try:
             layouts.visit(node)
         except Refusal as refused:
-            return [(place_of(node), str(refused))]
-    return []
+            raise refusal([(place_of(node), str(refused))]) from None
 
 
 class _Layouts:
@@ -179,9 +179,7 @@ class _Layouts:
     def _is_number(self, argument: Any) -> bool:
         """Tell whether an argument is a number that depends on the batch size."""
         value = argument.meta.get("val") if isinstance(argument, fx.Node) else None
-        return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) and self._has_batch(
-            value
-        )
+        return isinstance(value, SYMBOLS) and self._has_batch(value)
 
     def _is_whole(self, end: Any, inner: sympy.Expr) -> bool:
         """Tell whether a slice's end falls between whole batches."""
@@ -227,10 +225,9 @@ def untried_size(paths: Sequence[Sequence[sympy.Basic]]) -> int | None:
     for comparison in {atom for path in paths for each in path for atom in each.atoms(sympy.Rel)}:
         difference, symbols = comparison.lhs - comparison.rhs, comparison.free_symbols
         if len(symbols) != 1 or not difference.is_polynomial(*symbols):
-            raise Refusal(
-                f"takes a path that differs with the batch size ({_readable(comparison)}); "
-                "make it one function of each example"
-            )
+            readable = _at(comparison, sympy.Symbol("batch", integer=True))
+            why = f"takes a path that differs with the batch size ({readable})"
+            raise refusal([(FORWARD, f"{why}; make it one function of each example")])
         for root in sympy.Poly(difference, *symbols).real_roots():
             sizes.update(range(math.floor(root), math.floor(root) + 2))
     for size in sorted(size for size in sizes if 2 <= size <= LARGEST_BATCH):
@@ -239,12 +236,5 @@ def untried_size(paths: Sequence[Sequence[sympy.Basic]]) -> int | None:
     return None
 
 
-def _at(condition: sympy.Basic, size: int) -> sympy.Basic:
-    return condition.xreplace(dict.fromkeys(condition.free_symbols, sympy.Integer(size)))
-
-
-def _readable(condition: sympy.Basic) -> str:
-    text = str(condition)
-    for symbol in condition.free_symbols:
-        text = text.replace(str(symbol), "batch")
-    return text
+def _at(condition: sympy.Basic, size: int | sympy.Symbol) -> sympy.Basic:
+    return condition.xreplace(dict.fromkeys(condition.free_symbols, sympy.sympify(size)))

@@ -38,12 +38,9 @@ def decision(graph: Graph, boundary: float = 0.0, unit: float | None = None) -> 
     executed, whose outputs can round to a tie.
     """
     classes = _classes(graph)
-    if classes == 1 and not boundary:
-        return own_scores(graph, boundary)
     if classes == 1:
-        return _before_head(graph, _output_cut(graph, boundary), unit) or own_scores(
-            graph, boundary
-        )
+        found = _before_head(graph, _output_cut(graph, boundary), unit) if boundary else None
+        return found or own_scores(graph, boundary)
     nodes = list(graph.nodes)
     if unit is None:
         while _keeps_order(nodes[-1].op, classes):
@@ -209,10 +206,8 @@ def _line(graph: Graph, index: int, entry: int) -> _Line:
 def _shared_cut(graph: Graph) -> _Cut | None:
     """Return the cut of two outputs that both follow one number, as [1 - p, p] does."""
     first, second = (_line(graph, graph.last, entry) for entry in (0, 1))
-    if (first.node, first.entry) != (
-        second.node,
-        second.entry,
-    ) or first.factor * second.factor >= 0:
+    same_number = (first.node, first.entry) == (second.node, second.entry)
+    if not same_number or first.factor * second.factor >= 0:
         return None
     # The factors have opposite signs, so their difference does not cancel.
     lead = replace(
@@ -238,24 +233,23 @@ def _through(node: Node, cut: _Cut) -> _Cut | None:
     return _Cut(node.inputs[0], cut.entry, ends[0] - margin, ends[1] + margin, cut.rising, rival)
 
 
+_INVERSES: dict[str, tuple[float, float, Callable[[float], float]]] = {
+    "sigmoid": (0.0, 1.0, lambda p: math.log(p) - math.log1p(-p)),
+    "logsigmoid": (-math.inf, 0.0, lambda y: y - math.log(-math.expm1(y))),
+    "tanh": (-1.0, 1.0, math.atanh),
+    "hardsigmoid": (0.0, 1.0, lambda p: 6 * p - 3),
+    "relu6": (0.0, 6.0, float),
+}
+
+
 def _inverse(op: Operator) -> tuple[float, float, Callable[[float], float]]:
     """Return the outputs between which a function that never falls rises, and its inverse there."""
     name = op.name if isinstance(op, Curve) else ""
     if isinstance(op, Softmax) and op.width == 2:
         name = "logsigmoid" if op.log else "sigmoid"
-    if name == "sigmoid":
-        return 0.0, 1.0, lambda p: math.log(p) - math.log1p(-p)
-    if name == "logsigmoid":
-        return -math.inf, 0.0, lambda y: y - math.log(-math.expm1(y))
-    if name == "tanh":
-        return -1.0, 1.0, math.atanh
-    if name == "hardsigmoid":
-        return 0.0, 1.0, lambda p: 6 * p - 3
-    if name == "relu6":
-        return 0.0, 6.0, float
     if name == "clamp" and isinstance(op, Curve):
         limits = {key: float(value) for key, value in op.options}
         return limits.get("min", -math.inf), limits.get("max", math.inf), float
     if isinstance(op, Kink) and op.slopes[0] >= 0:
         return 0.0, math.inf, float
-    return 0.0, 0.0, float
+    return _INVERSES.get(name, (0.0, 0.0, float))

@@ -6,7 +6,7 @@
 3. The traced program is run on real tensors, and must give the same term as the model.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,9 +17,10 @@ from torch.export import ExportedProgram
 from margrave.core.caching import fresh_weights
 from margrave.core.evaluation import explaining_failure
 from margrave.graph import refusals, state
-from margrave.graph.batches import batch_obstacles, untried_size
-from margrave.graph.nodes import FORWARD, name_of
-from margrave.graph.signals import EXAMPLES, Refusal
+from margrave.graph.batches import check_batches, untried_size
+from margrave.graph.nodes import FORWARD, name_of, upstream
+from margrave.graph.refusals import refuse
+from margrave.graph.signals import EXAMPLES
 from margrave.graph.symbolic import Trace, symbolic_trace
 from margrave.graph.terms import Recorder, Terms
 from margrave.graph.tracing import first_line, is_pure, stored_values, untraceable
@@ -45,7 +46,7 @@ def witnessed(model: nn.Module, examples: Tensor) -> Iterator["Witness"]:
         torch.compiler.set_stance("force_eager"),
         torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
     ):
-        _refuse(list(_hidden_in_scripts(model)))
+        refuse(list(_hidden_in_scripts(model)))
         witness = Witness(model, examples)
         witness.watch("")
         before, draws = state.slots_of(model, witness.terms), state.random_states()
@@ -81,7 +82,7 @@ class Witness:
             read = [name for name, each in stand_ins.items() if each.was_read]
             if run.error and not earlier.error:
                 read = read or list(stand_ins)
-            _refuse([(name, refusals.KEEPS_STATE) for name in read])
+            refuse([(name, refusals.KEEPS_STATE) for name in read])
             if run.error and size == EXAMPLES:
                 if mode:
                     raise refusals.refusal([(FORWARD, f"fails{mode}: {first_line(run.error)}")])
@@ -103,8 +104,8 @@ class Witness:
         """
         program = self.paths[0].program
         assert program
-        _refuse([doubt for _, _, run in self.runs for doubt in run.doubts])
-        _refuse(batch_obstacles(pure))
+        refuse([doubt for _, _, run in self.runs for doubt in run.doubts])
+        check_batches(pure)
         # view() fails on some memory layouts, and a model that catches that takes another path.
         # With all axes reversed, none can be merged. Channels last also survives convolutions.
         backwards = list(reversed(range(self.examples.ndim)))
@@ -112,15 +113,15 @@ class Witness:
         if self.examples.ndim > 2:
             layouts.append(self.examples.movedim(1, -1).contiguous().movedim(-1, 1))
         for inputs in layouts:
-            _refuse(watch(self.model, inputs, self.terms, torch.no_grad()).doubts)
+            refuse(watch(self.model, inputs, self.terms, torch.no_grad()).doubts)
         while size := self._untried_size():
             run, trace = self._run(size, ""), self._trace(size)
-            _refuse(run.doubts)
+            refuse(run.doubts)
             # A path on which the model raises an error gives no answer to certify.
             both_fail = run.error is not None and type(run.error) is type(trace.error)
             same = trace.program and trace.program.graph_module.code == program.graph_module.code
             if not (both_fail or same):
-                _refuse([(FORWARD, _differs(f"at batch size {size}"))])
+                refuse([(FORWARD, _differs(f"at batch size {size}"))])
         replays = {
             size: self._replay(program, size)
             for size in {n for n, _, run in self.runs if not run.error}
@@ -134,21 +135,19 @@ class Witness:
             if run.term != term:
                 strange = (place for step, place in run.steps.items() if step not in steps)
                 place, name = next(strange, (FORWARD, ""))
-                _refuse([(place, _differs(f"{when}, from {name} on" if name else when))])
+                refuse([(place, _differs(f"{when}, from {name} on" if name else when))])
             if not run.size_reads <= reads[size]:
-                _refuse([(FORWARD, f"reads sizes only{mode}, so it may differ from its trace")])
+                refuse([(FORWARD, f"reads sizes only{mode}, so it may differ from its trace")])
 
     def _batch(self, size: int) -> Tensor:
-        return (
-            self.examples[:1].expand(size, *self.examples.shape[1:]).contiguous()
-            if size > EXAMPLES
-            else self.examples[:size]
-        )
+        if size <= EXAMPLES:
+            return self.examples[:size]
+        return self.examples[:1].expand(size, *self.examples.shape[1:]).contiguous()
 
     def _run(self, size: int, mode: str) -> Run:
         run = watch(self.model, self._batch(size), self.terms, MODES[mode]())
         self.runs.append((size, mode, run))
-        _refuse(run.escapes)
+        refuse(run.escapes)
         return run
 
     def _trace(self, size: int) -> Trace:
@@ -157,18 +156,15 @@ class Witness:
             trace = symbolic_trace(self.model, self._batch(size).clone(), readers)
         self.paths.append(trace)
         if trace.hidden:
-            _refuse([(FORWARD, f"{refusals.SWALLOWS} ({first_line(trace.hidden)})")])
+            refuse([(FORWARD, f"{refusals.SWALLOWS} ({first_line(trace.hidden)})")])
         return trace
 
     def _untried_size(self) -> int | None:
-        try:
-            size = untried_size([trace.conditions for trace in self.paths])
-        except Refusal as refused:
-            raise refusals.refusal([(FORWARD, str(refused))]) from None
+        size = untried_size([trace.conditions for trace in self.paths])
         if size and (
             len(self.paths) == MOST_PATHS or size * self.examples[0].numel() > MOST_ENTRIES
         ):
-            _refuse([(FORWARD, f"branches on the batch size, and may differ at {size}; {ADVICE}")])
+            refuse([(FORWARD, f"branches on the batch size, and may differ at {size}; {ADVICE}")])
         return size
 
     def _replay(self, program: ExportedProgram, size: int) -> tuple[int | None, set[int]]:
@@ -191,14 +187,12 @@ class _Replay(fx.Interpreter):
         stored = stored_values(self.program)
         given = {node: stored.get(node, inputs) for node in self.graph.find_nodes(op="placeholder")}
         # What the translation has computed need not be computed again, nor what led to it.
-        needed = {self.graph.output_node()}
-        for node in reversed(self.graph.nodes):
-            if node in needed and node not in self.constants:
-                needed.update(node.all_input_nodes)
-        skipped = dict.fromkeys(set(self.graph.nodes) - needed) if is_pure(self.program) else {}
-        return self.run(initial_env=skipped | given | self.constants, enable_io_processing=False)[
-            -1
-        ]
+        needed = upstream(
+            self.graph.output_node(), lambda n: () if n in self.constants else n.all_input_nodes
+        )
+        skipped = set(self.graph.nodes).difference(needed) if is_pure(self.program) else ()
+        known = dict.fromkeys(skipped) | given | self.constants
+        return self.run(initial_env=known, enable_io_processing=False)[-1]
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
@@ -221,8 +215,3 @@ def _hidden_in_scripts(model: nn.Module) -> Iterator[tuple[str, str]]:
 
 def _differs(when: str) -> str:
     return f"runs operations that differ from its trace {when}; {ADVICE}"
-
-
-def _refuse(obstacles: Sequence[tuple[str, str]]) -> None:
-    if obstacles:
-        raise refusals.refusal(obstacles)

@@ -1,6 +1,6 @@
 """Merge scalings and shifts into the weights beside them, so that they are measured together."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -12,18 +12,9 @@ from margrave.graph.rounding import product, total
 ROUNDINGS_PER_MERGE = 4
 
 
-@dataclass(frozen=True, eq=False)
-class Merged(Node):
-    """A node that stands for several ``steps`` of the model, any of which can overflow."""
-
-    steps: tuple[Affine, ...] = ()
-
-
 def steps_of(node: Node) -> tuple[Affine, ...]:
     """Return the affine operators that the model runs for this node, in order."""
-    if isinstance(node, Merged):
-        return node.steps
-    return (node.op,) if isinstance(node.op, Affine) else ()
+    return node.steps or ((node.op,) if isinstance(node.op, Affine) else ())
 
 
 def folded(graph: Graph) -> Graph:
@@ -36,9 +27,8 @@ def folded(graph: Graph) -> Graph:
             before = nodes[node.inputs[0]]
             if isinstance(before.op, Affine) and (op := merge(before.op, node.op)):
                 name = before.name if merge is _into_earlier else node.name
-                own = {field.name: getattr(node, field.name) for field in fields(Node)}
-                own.update(op=op, inputs=before.inputs, name=name)
-                nodes[index] = Merged(**own, steps=steps_of(before) + steps_of(node))
+                steps = steps_of(before) + steps_of(node)
+                nodes[index] = Node(op, before.inputs, node.size, name, steps)
         graph = replace(graph, nodes=pruned(nodes, graph.last))
     return graph
 

@@ -9,17 +9,22 @@ from torch import Tensor
 
 from margrave.core.tensors import raw_bytes
 from margrave.graph.maps import Scale
+from margrave.graph.nodes import upstream
 from margrave.graph.operators import Affine, Operator
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """An operator, the earlier nodes that it reads, its output's length and its module's name."""
+    """An operator, the earlier nodes that it reads, its output's length and its module's name.
+
+    A node that merges affine operators keeps them as ``steps``, since any of them can overflow.
+    """
 
     op: Operator
     inputs: tuple[int, ...]
     size: int
     name: str
+    steps: tuple[Affine, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,10 +92,7 @@ class Graph:
 
 def pruned(nodes: Sequence[Node], output: int) -> tuple[Node, ...]:
     """Keep the input and the nodes that lead to ``output``, numbered anew."""
-    needed = {0, output}
-    for index in range(output, 0, -1):
-        if index in needed:
-            needed.update(nodes[index].inputs)
+    needed = {0, *upstream(output, lambda index: nodes[index].inputs)}
     places = {old: new for new, old in enumerate(sorted(needed))}
     return tuple(
         replace(nodes[old], inputs=tuple(places[source] for source in nodes[old].inputs))

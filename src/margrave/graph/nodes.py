@@ -1,11 +1,13 @@
 """Read the nodes of a traced program, and the calls of a real run."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
+T = TypeVar("T")
 ROOT = "model"
 FORWARD = "(the model's forward)"
 
@@ -33,21 +35,27 @@ def tensors_in(*values: Any) -> list[Tensor]:
     return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
 
 
+def upstream(output: T, inputs_of: Callable[[T], Iterable[T]]) -> dict[T, None]:
+    """Return the ordered set of ``output`` and all that it needs, each after its inputs."""
+    order: dict[T, None] = {}
+    stack = [output]  # Recursion would limit the depth of a network.
+    while stack:
+        waiting = [node for node in inputs_of(stack[-1]) if node not in order]
+        if waiting:
+            stack.extend(waiting)
+        else:
+            order[stack.pop()] = None
+    return order
+
+
 def ancestors(result: fx.Node) -> list[fx.Node]:
-    """List the nodes that ``result`` needs, and itself, in order."""
-    needed = {result}
-    for node in reversed(result.graph.nodes):
-        if node in needed:
-            needed.update(node.all_input_nodes)
-    return [node for node in result.graph.nodes if node in needed]
+    """List the nodes that ``result`` needs, and itself, in the program's order."""
+    return sorted(upstream(result, lambda node: node.all_input_nodes))
 
 
-def descendants(source: fx.Node) -> set[fx.Node]:
-    found = {source}
-    for node in source.graph.nodes:
-        if not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
+def descendants(source: fx.Node, without: str | None = None) -> set[fx.Node]:
+    """Return ``source`` and the nodes that it reaches, except through the operation ``without``."""
+    return set(upstream(source, lambda node: [n for n in node.users if name_of(n) != without]))
 
 
 def place_of(node: fx.Node) -> str:

@@ -77,3 +77,8 @@ def refusal(obstacles: Sequence[tuple[str, str]]) -> UnboundedError:
         f"Cannot bound this model: {subject} in the way.\n{listing(obstacles)}\n"
         "Attacks need no bound: `margrave audit` (mg.audit) still gives an attacked accuracy."
     )
+
+
+def refuse(obstacles: Sequence[tuple[str, str]]) -> None:
+    if obstacles:
+        raise refusal(obstacles)

@@ -8,7 +8,6 @@ understood, and a mix of examples shows. Entry e of the graph has the labels 2e 
 
 import hashlib
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -42,9 +41,6 @@ class Signal:
     @property
     def ndim(self) -> int:
         return self.labels.ndim
-
-    def moved(self, move: Callable[[Tensor], Tensor]) -> "Signal":
-        return Signal(move(self.labels))
 
 
 NOT_FINITE = "uses a weight or constant that is NaN or infinite"
@@ -146,9 +142,14 @@ class Builder:
     def batch_first(self, node: int, shape: tuple[int, ...]) -> Signal:
         return self.write(node, torch.tensor([False, True]), shape)
 
+    def apply(
+        self, op: Operator, labels: Tensor, second: Tensor, core: tuple[int, ...] = ()
+    ) -> Signal:
+        """Run ``op`` on one example's blocks of ``labels``. Each gives one of shape ``core``."""
+        return self.write(self.add(op, self.read(labels, second)), second, core)
+
     def each_entry(self, signal: Signal, op: Operator) -> Signal:
-        second = owners(signal.labels)
-        return self.write(self.add(op, self.read(signal.labels, second)), second)
+        return self.apply(op, signal.labels, owners(signal.labels))
 
     def max_and_min(self, left: Tensor, right: Tensor) -> tuple[Signal, Signal]:
         """Return both from one node, however often and in whichever order they are asked for."""

@@ -5,7 +5,6 @@ between two equal calls is replaced by a stand-in that can be added to but not r
 runs as before with it only keeps records.
 """
 
-import functools
 import io
 import random
 import sys
@@ -14,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -28,6 +28,7 @@ LIBRARIES = {"torch", "margrave", "numpy", "transformers", *sys.stdlib_module_na
 # Longer containers are known by their length, and deeper objects not at all.
 LONGEST, DEEPEST = 10_000, 8
 CONTAINERS = (dict, list, tuple, set, deque)
+BOUND_CALLS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, partial)
 Setter = Callable[[Any], None] | None
 
 
@@ -130,19 +131,14 @@ def _is_users(definition: Any) -> bool:
 def _members(holder: Any) -> Iterator[tuple[str, Any, Setter]]:
     def items(table: Any, form: str, keys: Any) -> Iterator[tuple[str, Any, Setter]]:
         write = getattr(table, "__setitem__", None)
-        return ((form.format(k), table[k], write and functools.partial(write, k)) for k in keys)
+        return ((form.format(k), table[k], write and partial(write, k)) for k in keys)
 
     kind = type(holder)
     if issubclass(kind, CONTAINERS):
         if not issubclass(kind, set) and len(holder) <= LONGEST:
             keys = list(holder) if issubclass(kind, dict) else range(len(holder))
             yield from items(holder, "[{!r}]", keys)
-    elif kind in (
-        types.MethodType,
-        types.BuiltinMethodType,
-        types.MethodWrapperType,
-        functools.partial,
-    ):
+    elif kind in BOUND_CALLS:
         for name in ("__self__", "__func__", "func", "args", "keywords"):
             yield f".{name}", getattr(holder, name, None), None
     elif kind is types.FunctionType:
@@ -155,11 +151,7 @@ def _members(holder: Any) -> Iterator[tuple[str, Any, Setter]]:
                 holder.__code__.co_freevars, holder.__closure__ or (), strict=True
             ):
                 with suppress(ValueError):  # A variable that has no value yet.
-                    yield (
-                        f": {name}",
-                        cell.cell_contents,
-                        functools.partial(setattr, cell, "cell_contents"),
-                    )
+                    yield f": {name}", cell.cell_contents, partial(setattr, cell, "cell_contents")
     elif issubclass(kind, type):
         for owner in filter(_is_users, holder.__mro__):
             for name, value in list(vars(owner).items()):
@@ -168,7 +160,7 @@ def _members(holder: Any) -> Iterator[tuple[str, Any, Setter]]:
                 elif isinstance(value, types.FunctionType):
                     yield f".{name}", value, None
                 elif not name.startswith("__"):
-                    yield f".{name}", value, functools.partial(setattr, owner, name)
+                    yield f".{name}", value, partial(setattr, owner, name)
     elif issubclass(kind, nn.Module | types.SimpleNamespace) or (
         _is_users(kind) and kind is not types.ModuleType
     ):
@@ -199,12 +191,10 @@ def _summary(value: Any, terms: Terms) -> Hashable:
         return object()  # Its place cannot be read, so it counts as changed.
     if issubclass(kind, np.ndarray):
         return value.shape, hash(value.tobytes())
+    if kind is np.random.Generator:
+        return repr(value.bit_generator.state)
     if issubclass(kind, np.random.Generator | np.random.RandomState | random.Random):
-        return (
-            repr(value.bit_generator.state)
-            if kind is np.random.Generator
-            else repr(value.__getstate__())
-        )
+        return repr(value.__getstate__())
     if kind is torch.Generator:
         return terms.value_of(value.get_state())
     return id(kind)

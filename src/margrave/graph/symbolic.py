@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -13,13 +14,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from margrave.core.capturing import capturing
-from margrave.graph.batches import expression
+from margrave.graph.batches import SYMBOLS, expression
 from margrave.graph.nodes import call_name, tensors_in
 from margrave.graph.tracing import Caller, as_it_runs, blame_the_model, quietly
 
 # These compare the batch size with limits of their own, but only to choose a kernel.
 CHOOSE_KERNELS = ("conv", "norm", "pool", "linear", "matmul", "einsum", "interpolate", "pad")
-SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,6 @@ class Trace:
     error: Exception | None
     hidden: Exception | None
 
-    @property
-    def has_fixed_size(self) -> bool:
-        return any(isinstance(each, sympy.Eq) and each.lhs.is_Symbol for each in self.conditions)
-
 
 def symbolic_trace(
     model: nn.Module, examples: Tensor, size_readers: dict[Any, dict[str, Any]]
@@ -47,7 +43,8 @@ def symbolic_trace(
     for names in (("len", "isinstance"), ("len", "isinstance", "int")):
         with _symbolic_builtins(names, size_readers):
             found = _trace(model, examples)
-        if not found.has_fixed_size or not any("int" in code.co_names for code in size_readers):
+        fixed = any(isinstance(each, sympy.Eq) and each.lhs.is_Symbol for each in found.conditions)
+        if not fixed or not any("int" in code.co_names for code in size_readers):
             break
     return found
 
@@ -119,16 +116,9 @@ def _guards_are_idle(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return any(word in name for word in CHOOSE_KERNELS)
 
 
-@contextlib.contextmanager
-def _compiler_flags(value: bool) -> Iterator[None]:
-    """Set what ``is_compiling()`` and ``is_exporting()`` answer."""
-    compiler = torch.compiler
-    before = compiler._is_compiling_flag, compiler._is_exporting_flag
-    compiler._is_compiling_flag = compiler._is_exporting_flag = value
-    try:
-        yield
-    finally:
-        compiler._is_compiling_flag, compiler._is_exporting_flag = before
+def _compiler_flags(value: bool) -> Any:
+    """Set what ``is_compiling()`` and ``is_exporting()`` answer, inside a ``with`` block."""
+    return mock.patch.multiple(torch.compiler, _is_compiling_flag=value, _is_exporting_flag=value)
 
 
 def _len(value: Any) -> Any:

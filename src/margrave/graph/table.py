@@ -7,10 +7,12 @@ here gains both a bound and an estimate. Any other operator is refused.
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from margrave.graph import elementwise
 from margrave.graph.operators import Curve, Kink
+
+Rule = TypeVar("Rule")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,16 @@ OPERATORS = {
 
 def names_in(*families: str) -> set[str]:
     return {name for name, facts in OPERATORS.items() if facts.family in families}
+
+
+def registering(rules: dict[str, Rule], *families: str) -> Callable[[Rule], Rule]:
+    """Return a decorator that makes a function a tracer's rule for the ``families``."""
+
+    def register(function: Rule) -> Rule:
+        rules.update(dict.fromkeys(families, function))
+        return function
+
+    return register
 
 
 def _family(family: str, aten: str, python: str = "") -> None:

@@ -35,7 +35,7 @@ class Caller(nn.Module):
 def as_it_runs(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
     """Replace a call whose result shares memory with its operand, which a trace would not show."""
     name = call_name(func)
-    if name in DROPOUTS.split():
+    if name in DROPOUTS:
         given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
         if not given.get("training", given.get("train", True)) or given.get("p") == 0:
             return lambda *_, **__: given.get("input", given.get("self"))

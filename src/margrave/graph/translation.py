@@ -16,7 +16,8 @@ from margrave.graph.operators import Input, Softmax
 from margrave.graph.rules.activations import along
 from margrave.graph.rules.arithmetic import affine
 from margrave.graph.rules.calls import Call, rule_for
-from margrave.graph.rules.idioms import Idiom, recognise
+from margrave.graph.rules.gates import Idiom
+from margrave.graph.rules.idioms import recognise
 from margrave.graph.rules.pooling import norm_pool
 from margrave.graph.signals import EXAMPLES, Builder, Mixing, Refusal, Signal
 from margrave.graph.tracing import result_of, stored_values
@@ -34,10 +35,7 @@ def translate(
     """Return the graph of a pure program. ``constants`` receives the weights that it computes."""
     with torch.no_grad():
         translation = _Translation(program, input_shape, dtype)
-        graph = folded(translation.run())
-    if constants is not None:
-        constants.update(translation.constants)
-    return graph
+        return folded(translation.run({} if constants is None else constants))
 
 
 class _Translation:
@@ -46,42 +44,28 @@ class _Translation:
     def __init__(self, program: ExportedProgram, shape: tuple[int, ...], dtype: torch.dtype):
         self.program, self.shape = program, shape
         self.builder = Builder(shape, dtype)
-        self.values: dict[fx.Node, Any] = {}
+        self.values = stored_values(program)
+        self.inputs = program.graph.find_nodes(op="placeholder")[-1]
+        self.values[self.inputs] = self.builder.batch_first(0, shape)
+        self.varying = descendants(self.inputs, without="sym_size")
         self.obstacles: list[tuple[str, str]] = []
-        self.constants: dict[fx.Node, Any] = {}
 
-    def run(self) -> Graph:
-        nodes = list(self.program.graph.nodes)
-        self.values = stored_values(self.program)
-        for node in nodes:
-            if node.op == "placeholder" and node not in self.values:
-                self.values[node], inputs = self.builder.batch_first(0, self.shape), node
-        output = result_of(self.program)
-        self._refuse_scalar_reads(nodes)
+    def run(self, constants: dict[fx.Node, Any]) -> Graph:
+        nodes, output = list(self.program.graph.nodes), result_of(self.program)
+        # A read may steer Python code even when no operation uses its result.
+        reads = [node for node in nodes if node in self.varying and name_of(node) in SCALAR_READS]
+        refusals.refuse([(place_of(node), refusals.READS_VALUES) for node in reads])
         idioms, last_use = self._plan(nodes, output)
-        sized = descendants(inputs)
+        sized = descendants(self.inputs)
         for node in nodes:
             if node in last_use and node not in self.values:
                 self.values[node] = self._visit(node, idioms.get(node))
                 if node not in sized and not sized.isdisjoint(node.users):
-                    self.constants[node] = self.values[node]
+                    constants[node] = self.values[node]
                 for source in [each for each in self.values if last_use.get(each) is node]:
                     del self.values[source]
-        if self.obstacles:
-            raise refusals.refusal(self.obstacles)
+        refusals.refuse(self.obstacles)
         return self._finish(self.values[output])
-
-    def _refuse_scalar_reads(self, nodes: list[fx.Node]) -> None:
-        """A read may steer Python code even when no operation uses its result."""
-        varying = {node for node, value in self.values.items() if isinstance(value, Signal)}
-        for node in nodes:
-            if name_of(node) != "sym_size" and varying.intersection(node.all_input_nodes):
-                varying.add(node)
-                if name_of(node) in SCALAR_READS:
-                    self.obstacles.append((place_of(node), refusals.READS_VALUES))
-        if self.obstacles:
-            raise refusals.refusal(self.obstacles)
-        self.varying = varying
 
     def _plan(
         self, nodes: list[fx.Node], output: fx.Node

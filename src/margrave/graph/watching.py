@@ -35,6 +35,7 @@ _HARMLESS = """
 HARMLESS_READS = SIZE_READS | frozenset(_HARMLESS.split())
 LAYOUT_READS = ("is_contiguous", "stride", "storage_offset", "dim_order", "data_ptr", "version")
 EXITS = ("numpy", "array", "dlpack")
+READS = dict.fromkeys(LAYOUT_READS, refusals.READS_LAYOUT) | dict.fromkeys(EXITS, refusals.LEAVES)
 
 
 @dataclass
@@ -101,7 +102,9 @@ class _Watcher(TorchFunctionMode):
         varies = any(map(self.recorder.varies, operands))
         self._catch_up()
         if varies and name in SIZE_READS:
-            self._note_size_read()
+            for frame in _model_frames():
+                self.run.size_readers[frame.f_code] = frame.f_globals
+                self.run.size_reads.add((frame.f_code, frame.f_lineno))
         if varies and name == "requires_grad":
             return torch.is_grad_enabled()
         if varies and name == "set data":
@@ -118,7 +121,7 @@ class _Watcher(TorchFunctionMode):
         if name in HARMLESS_READS and not gives_tensors:
             return result
         if varies and not (gives_tensors or result is None or result is NotImplemented):
-            self._escape(_read_of(name))
+            self._escape(READS.get(name, refusals.READS_VALUES).format(name=name))
         if varies and name in ("apply", "map", "map2", "deepcopy", "base"):
             self._escape(refusals.READS_VALUES)
         if not (name.endswith("_like") or name.startswith("new_")):
@@ -146,11 +149,6 @@ class _Watcher(TorchFunctionMode):
                 self.run.doubts.append((self._place(), refusals.MAY_FAIL.format(name=name)))
         self._steps = len(self.recorder.steps)
 
-    def _note_size_read(self) -> None:
-        for frame in _model_frames():
-            self.run.size_readers[frame.f_code] = frame.f_globals
-            self.run.size_reads.add((frame.f_code, frame.f_lineno))
-
     def _escape(self, reason: str) -> None:
         self.run.escapes.append((self._place(), reason))
 
@@ -175,14 +173,6 @@ def _make(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = func(*args, **kwargs)
     is_locked = isinstance(result, Tensor) and result.is_inference()
     return _run(torch.clone, (result,), {}) if is_locked else result
-
-
-def _read_of(name: str) -> str:
-    if name in EXITS:
-        return refusals.LEAVES
-    return (
-        refusals.READS_LAYOUT.format(name=name) if name in LAYOUT_READS else refusals.READS_VALUES
-    )
 
 
 def _frames() -> Iterator[FrameType]:

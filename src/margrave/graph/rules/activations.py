@@ -18,7 +18,7 @@ def kink(graph: Builder, signal: Signal, slope: Tensor | float) -> Signal:
     second = owners(signal.labels)
     slopes = for_one_example(constant(slope).double(), second)
     op = Kink(slopes[0].clone() if (slopes == slopes[0]).all() else slopes)
-    return graph.write(graph.add(op, graph.read(signal.labels, second)), second)
+    return graph.apply(op, signal.labels, second)
 
 
 @rule("elementwise")
@@ -76,11 +76,8 @@ def extreme_of_two(call: Call) -> Signal:
 
 def along(call: Call, op: Operator) -> Signal:
     rows = call.signal.labels.movedim(call["dim"], -1)
-    second = owners(rows, 1)
-    node = call.graph.add(op, call.graph.read(rows, second))
-    return call.graph.write(node, second, rows.shape[-1:]).moved(
-        lambda labels: labels.movedim(-1, call["dim"])
-    )
+    result = call.graph.apply(op, rows, owners(rows, 1), rows.shape[-1:])
+    return Signal(result.labels.movedim(-1, call["dim"]))
 
 
 @rule("sort")

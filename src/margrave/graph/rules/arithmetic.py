@@ -11,8 +11,6 @@ from margrave.graph.rounding import length
 from margrave.graph.rules.calls import Call, rule
 from margrave.graph.signals import Builder, Refusal, Signal, constant, for_one_example, owners
 
-Operand = Signal | Tensor | float
-
 
 def affine(
     graph: Builder,
@@ -30,13 +28,17 @@ def affine(
     factors, bias = for_one_example(factor, second), for_one_example(shift, second)
     scale = Scale(factors[0].clone() if (factors == factors[0]).all() else factors, len(factors))
     op = Affine(scale, bias if bias.any() else None, length(bias), drift)
-    return graph.write(graph.add(op, graph.read(labels, second)), second)
+    return graph.apply(op, labels, second)
 
 
-def _sum(graph: Builder, left: Operand, right: Operand, weight: float) -> Signal:
+@rule("add")
+def add(call: Call) -> Signal:
     """Return ``left + weight * right``."""
+    graph, weight = call.graph, call["alpha"] * (1 if call.name == "add" else -1)
+    left, right = call["self"], call["other"]
+    if call.name == "rsub":
+        left, right = right, left
     if not isinstance(right, Signal):
-        assert isinstance(left, Signal)
         shift = constant(right).double() * weight
         return affine(graph, left, shift=shift, drift=abs(weight) != 1)
     if not isinstance(left, Signal):
@@ -44,14 +46,6 @@ def _sum(graph: Builder, left: Operand, right: Operand, weight: float) -> Signal
     both = torch.broadcast_tensors(left.labels, affine(graph, right, weight).labels)
     second = owners(torch.stack(both, -1), 1)
     return graph.write(graph.add(Add(), *(graph.read(each, second) for each in both)), second)
-
-
-@rule("add")
-def add(call: Call) -> Signal:
-    left, right = call["self"], call["other"]
-    if call.name == "rsub":
-        left, right = right, left
-    return _sum(call.graph, left, right, call["alpha"] * (1 if call.name == "add" else -1))
 
 
 @rule("negation")
@@ -112,5 +106,4 @@ def reduce(call: Call) -> Signal:
     second, width = owners(rows, 1), rows.shape[-1]
     weight = torch.full((1, 1, width), 1 / width if call.name == "mean" else 1, dtype=torch.float64)
     op = Affine(Dense(weight, math.prod(shape) // 2), drift=1)
-    node = call.graph.add(op, call.graph.read(rows, second))
-    return call.graph.write(node, second).moved(lambda labels: labels.view(shape))
+    return Signal(call.graph.apply(op, rows, second).labels.view(shape))

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from margrave.graph.signals import Builder, Refusal, Signal
-from margrave.graph.table import OPERATORS
+from margrave.graph.table import OPERATORS, registering
 
 
 @dataclass(frozen=True)
@@ -43,18 +44,10 @@ class Call:
         return self.target(**{**self.arguments, next(iter(self.arguments)): first, **changes})
 
 
+# A rule returns the operation's result as signals, or raises Refusal.
 Rule = Callable[[Call], Any]
 RULES: dict[str, Rule] = {}
-
-
-def rule(*families: str) -> Callable[[Rule], Rule]:
-    """Register a function that returns the operation's result as signals, or raises Refusal."""
-
-    def register(translate: Rule) -> Rule:
-        RULES.update(dict.fromkeys(families, translate))
-        return translate
-
-    return register
+rule = partial(registering, RULES)
 
 
 def rule_for(name: str) -> Rule | None:

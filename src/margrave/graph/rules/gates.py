@@ -35,22 +35,30 @@ CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max", "hardtanh")
 
 
 @dataclass(frozen=True)
-class Gated:
-    """``outer * curve(inner * source)``."""
+class Idiom:
+    """A node that equals ``factor * curve(inner * source)``, within ``drift`` roundings of each.
+
+    With ``average`` it is ``(factor * average(source ** power)) ** (1 / power)`` instead, and
+    with ``softmax`` it is that node with its logarithm taken or undone.
+    """
 
     source: fx.Node
-    curve: Curve
-    inner: Fraction | float
-    outer: Fraction | float
-
-    @property
-    def drift(self) -> int:
-        """Bound the roundings between the two numbers and their float64 forms."""
-        numbers = (self.inner, self.outer)
-        return 0 if all(isinstance(n, Fraction) and Fraction(float(n)) == n for n in numbers) else 8
+    curve: Curve | None = None
+    average: fx.Node | None = None
+    softmax: fx.Node | None = None
+    power: int = 1
+    factor: float = 1.0
+    inner: float = 1.0
+    drift: int = 0
 
 
-def logistic(node: fx.Node, numbers: Numbers) -> Gated | None:
+def _scaled(x: fx.Node, curve: Curve, inner: Fraction | float, outer: Fraction | float) -> Idiom:
+    """Return ``outer * curve(inner * x)``, with a drift unless float64 holds both exactly."""
+    exact = all(isinstance(n, Fraction) and Fraction(float(n)) == n for n in (inner, outer))
+    return Idiom(x, curve, factor=float(outer), inner=float(inner), drift=0 if exact else 8)
+
+
+def logistic(node: fx.Node, numbers: Numbers) -> Idiom | None:
     """Match ``1 / (1 + exp(-x))``."""
     reader, name = _Reader(numbers), name_of(node)
     is_quotient = name == "div" and not node.kwargs and numbers(node.args[0]) == 1
@@ -60,10 +68,10 @@ def logistic(node: fx.Node, numbers: Numbers) -> Gated | None:
     if name_of(power) != "exp" or shift != scale:
         return None
     a, _, x = reader.affine(power.args[0], shifts=False)
-    return Gated(x, FIXED_CURVES["sigmoid"], -a, 1 / scale) if _same_kind(x, node) else None
+    return _scaled(x, FIXED_CURVES["sigmoid"], -a, 1 / scale) if _same_kind(x, node) else None
 
 
-def gated(node: fx.Node, numbers: Numbers) -> Gated | None:
+def gated(node: fx.Node, numbers: Numbers) -> Idiom | None:
     if name_of(node) not in ("mul", "div") or len(node.args) != 2 or node.kwargs:
         return None
     reader = _Reader(numbers)
@@ -76,7 +84,7 @@ def gated(node: fx.Node, numbers: Numbers) -> Gated | None:
         if found := match(x, gate, shift / scale):
             curve, inner, outer = found
             scale = 1 / scale if name_of(node) == "div" else scale
-            return Gated(x, curve, inner, outer * factor * scale)
+            return _scaled(x, curve, inner, outer * factor * scale)
     return None
 
 
@@ -84,10 +92,6 @@ def _same_kind(source: fx.Node, result: fx.Node) -> bool:
     """A constant of one entry could have added axes, or changed the type."""
     ours, theirs = source.meta.get("val"), result.meta["val"]
     return getattr(ours, "dtype", None) == theirs.dtype and ours.ndim == theirs.ndim  # type: ignore[union-attr]
-
-
-def _given(node: fx.Node) -> dict[str, Any]:
-    return named_arguments(node.target, node.args, node.kwargs)
 
 
 Match = tuple[Curve, Fraction | float, Fraction | float] | None
@@ -190,7 +194,7 @@ class _Reader:
     def _mish(self, x: fx.Node, softplus: Any) -> Match:
         name = name_of(softplus)
         if name == "softplus":
-            given = _given(softplus)
+            given = named_arguments(softplus.target, softplus.args, softplus.kwargs)
             # Behind the tanh, its jump at 20 is below 1e-24: far less than one rounding.
             argument = given["self"] if given["beta"] == 1 and given["threshold"] >= 20 else None
         elif name in ("log", "log1p"):
@@ -207,7 +211,7 @@ class _Reader:
         lows: list[Fraction] = []
         highs: list[Fraction] = []
         while gate is not x and (name_of(gate) in LIMITS or name_of(gate) in CLAMPS):
-            given = _given(gate)
+            given = named_arguments(gate.target, gate.args, gate.kwargs)
             ends = [given.get(key, given.get(f"{key}_val")) for key in ("min", "max")]
             for end, found in zip(LIMITS.get(name_of(gate), ends), (lows, highs), strict=True):
                 if end is not None:

@@ -1,39 +1,19 @@
 """Operators that reach us in pieces which, one by one, have no bound."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
 from margrave.graph.elementwise import FIXED_CURVES, softshrink
 from margrave.graph.nodes import name_of
-from margrave.graph.operators import Curve
-from margrave.graph.rules.gates import Numbers, gated, logistic
+from margrave.graph.rules.gates import Idiom, Numbers, gated, logistic
 
 AVERAGES = (
     "sum",
     "mean",
     *(f"{kind}avg_pool{n}d" for kind in ("", "adaptive_") for n in (1, 2, 3)),
 )
-
-
-@dataclass(frozen=True)
-class Idiom:
-    """A node that equals ``factor * curve(inner * source)``, within ``drift`` roundings of each.
-
-    With ``average`` it is ``(factor * average(source ** power)) ** (1 / power)`` instead, and
-    with ``softmax`` it is that node with its logarithm taken or undone.
-    """
-
-    source: fx.Node
-    curve: Curve | None = None
-    average: fx.Node | None = None
-    softmax: fx.Node | None = None
-    power: int = 1
-    factor: float = 1.0
-    inner: float = 1.0
-    drift: int = 0
 
 
 def _operands(node: Any, name: str, count: int) -> tuple[Any, ...]:
@@ -44,10 +24,7 @@ def _operands(node: Any, name: str, count: int) -> tuple[Any, ...]:
 
 def recognise(node: fx.Node, numbers: Numbers) -> Idiom | None:
     found = _activation(node) or _softshrink(node) or _norm_pool(node) or _softmax(node)
-    if found is None and (gate := gated(node, numbers) or logistic(node, numbers)):
-        inner, factor = float(gate.inner), float(gate.outer)
-        return Idiom(gate.source, gate.curve, factor=factor, inner=inner, drift=gate.drift)
-    return found
+    return found or gated(node, numbers) or logistic(node, numbers)
 
 
 def _softmax(node: fx.Node) -> Idiom | None:

@@ -102,7 +102,7 @@ def max_pool(call: Call) -> Any:
     probe = call.on(torch.zeros(1, 1, *labels.shape[-axes:], dtype=torch.float64))
     result = (probe if isinstance(probe, Tensor) else probe[0]).shape[2:]
     pooled = _pooled(call.graph, labels, axes, _windows(call, result), None)
-    signal = pooled.moved(lambda rows: rows.unflatten(-1, result))
+    signal = Signal(pooled.labels.unflatten(-1, result))
     return signal if isinstance(probe, Tensor) else (signal, None)
 
 
@@ -120,7 +120,7 @@ def norm_pool(call: Call, power: int, factor: float) -> Signal:
         pooled = _pooled(call.graph, labels, axes, windows, power)
         shape = (*labels.shape[:-axes], *flat.shape)
         weight = flat / (windows >= 0).sum(1).view(flat.shape)
-    signal = pooled.moved(lambda rows: rows.view(shape))
+    signal = Signal(pooled.labels.view(shape))
     return affine(call.graph, signal, (factor * weight) ** (1 / power), drift=16)
 
 
@@ -130,7 +130,7 @@ def vector_norm(call: Call) -> Signal:
         raise Refusal("takes a norm other than l2, which has no rule yet")
     rows, shape = reduced_last(call)
     pooled = _pooled(call.graph, rows, 1, torch.arange(rows.shape[-1])[None], 2)
-    return pooled.moved(lambda labels: labels.view(shape))
+    return Signal(pooled.labels.view(shape))
 
 
 @rule("extreme")
@@ -146,5 +146,5 @@ def extreme(call: Call) -> Any:
         signed = affine(call.graph, Signal(rows), sign).labels
         pooled = _pooled(call.graph, signed, 1, torch.arange(rows.shape[-1])[None], None)
         signal = affine(call.graph, pooled, sign)
-    signal = signal.moved(lambda labels: labels.reshape(shape))
+    signal = Signal(signal.labels.reshape(shape))
     return signal if call.name.startswith("a") else (signal, None)

@@ -61,17 +61,12 @@ def matrix_product(graph: Builder, left: Any, right: Any) -> Signal:
     if signal.ndim < 2:
         raise Refusal("mixes the examples of a batch; treat each example alone")
     if signal is right:
-        signal = signal.moved(lambda labels: labels.mT)
+        signal = Signal(signal.labels.mT)
     if weight.ndim == 1:
-        return _rows_times(graph, signal, constant(weight)[None]).moved(lambda ids: ids[..., 0])
+        return Signal(_rows_times(graph, signal, constant(weight)[None]).labels[..., 0])
     if isinstance(left, Signal):
         return _rows_times(graph, signal, constant(weight.mT))
-    return _rows_times(graph, signal, constant(weight)).moved(lambda labels: labels.mT)
-
-
-@rule("matmul")
-def matmul(call: Call) -> Signal:
-    return matrix_product(call.graph, *list(call.arguments.values())[:2])
+    return Signal(_rows_times(graph, signal, constant(weight)).labels.mT)
 
 
 @rule("linear")
@@ -81,20 +76,16 @@ def linear(call: Call) -> Signal:
     return affine(call.graph, result, shift=call.get("bias", 0.0))
 
 
-@rule("addmm")
-def add_product(call: Call) -> Signal:
-    shift, left, right = list(call.arguments.values())[:3]
-    if isinstance(shift, Signal):
+@rule("matmul", "addmm", "bmm")
+def matmul(call: Call) -> Signal:
+    operands = list(call.arguments.values())
+    if call.name not in ("addmm", "baddbmm"):
+        return matrix_product(call.graph, *operands[:2])
+    if isinstance(operands[0], Signal):
         raise Refusal(f"{call.name} adds to a value that depends on the input; use + and @")
-    shift = constant(shift).double() * call["beta"]
-    return affine(
-        call.graph, matrix_product(call.graph, left, right), call["alpha"], shift, drift=1
-    )
-
-
-@rule("bmm")
-def stacked_product(call: Call) -> Signal:
-    return matmul(call) if call.name == "bmm" else add_product(call)
+    shift = constant(operands[0]).double() * call["beta"]
+    product = matrix_product(call.graph, *operands[1:3])
+    return affine(call.graph, product, call["alpha"], shift, drift=1)
 
 
 def _period(labels: Tensor, axis: int) -> int:
@@ -145,10 +136,10 @@ def convolve(call: Call) -> Signal:
             labels = labels.narrow(axis, 0, period)
         wrap = tuple(n - period for n, period in zip(given, size, strict=True))
         layer = Convolution(weight, size, sides, *geometry, wrap)
-    node = call.graph.add(Affine(layer), call.graph.read(labels, second))
-    output = call.graph.write(node, second, (layer.channels[not transposed], *sides))
+    shape = (layer.channels[not transposed], *sides)
+    output = call.graph.apply(Affine(layer), labels, second, shape)
     output = affine(call.graph, output, shift=constant(call.get("bias", 0.0)).view(-1, *[1] * axes))
-    return output if own_axes > 1 else output.moved(lambda ids: ids.squeeze(-2))
+    return output if own_axes > 1 else Signal(output.labels.squeeze(-2))
 
 
 @rule("fourier")
@@ -158,7 +149,5 @@ def fourier(call: Call) -> Signal:
     if padding < 0 or len(labels) != 2:
         raise Refusal("needs a batch of images and padding that is not negative")
     layer = Fourier(constant(matrices), centred(labels, padding), call.name.endswith("reflect"))
-    second = owners(labels, 3)
-    node = call.graph.add(Affine(layer), call.graph.read(labels, second))
-    shape = labels.shape[2:]
-    return call.graph.write(node, second, (layer.sizes[1] // math.prod(shape), *shape))
+    shape = (layer.sizes[1] // math.prod(labels.shape[2:]), *labels.shape[2:])
+    return call.graph.apply(Affine(layer), labels, owners(labels, 3), shape)
