@@ -73,8 +73,9 @@ def test_an_endless_sweep_is_refused_at_once():
 @pytest.mark.parametrize(
     ("grid", "cause"),
     [
-        ("model.dense_width=16,15,8", "With model.dense_width 15"),
+        ("model.dense_width=16,15,8", "Bad value 15 for dense_width"),
         ("optimizer.name=adam,condlr", "low-rank"),
+        ("optimizer.name=adam,condlr", "With optimizer.name"),
         ("train.select=last,estimated,estimatd", "train.select"),
         ("data.source=rows.csv,gone.csv", "gone.csv"),
         ("model.width=8,16", "model.width changes nothing"),
