@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from margrave.exporting.files import export
     from margrave.proofs.lipschitz.bound import lipschitz_bound
     from margrave.runs.loading import load
+    from margrave.runs.predicting import predict
     from margrave.runs.report import report
     from margrave.runs.training import train
     from margrave.threats.threat import Threat
@@ -39,6 +40,7 @@ __all__ = [
     "models",
     "objectives",
     "optim",
+    "predict",
     "report",
     "train",
 ]
@@ -54,6 +56,7 @@ _HOMES = {
     "lipschitz_bound": "proofs.lipschitz.bound",
     "load": "runs.loading",
     "load_data": "data.loading",
+    "predict": "runs.predicting",
     "report": "runs.report",
     "train": "runs.training",
 }

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from margrave.core.errors import InputError, MargraveWarning
-from margrave.data.loading import load_data
+from margrave.data.loading import load_data, read_files
 from margrave.data.numbers import number, numbers
 from margrave.data.unlabelled import read_unlabelled
 
@@ -82,23 +82,19 @@ def test_typed_tables(tmp_path, suffix):
     assert_clean(load_data(path, test=1))
     frame.loc[4, "area"] = np.nan
     save()
-    with pytest.raises(InputError, match=r"row (8|5), column 'area': the value is missing"):
-        load_data(path)
+    assert load_data(path, test=1).test.inputs[:, 2].nonzero().tolist() == [[4]]
 
 
 def test_parquet_categories_are_not_numbers(tmp_path):
     pytest.importorskip("pyarrow")
     frame = pd.DataFrame({"ward": pd.Categorical([1, 2] * 5), "x": 0.5, "label": [0, 1] * 5})
     frame.to_parquet(tmp_path / "table.parquet")
-    with pytest.raises(InputError, match=r"categories.*'ward'"):
-        load_data(tmp_path / "table.parquet")
+    assert load_data(tmp_path / "table.parquet", test=1).test.features == ("ward=1", "ward=2", "x")
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (changed(1, 0, ""), "row 2, column 'größe': the value is missing"),
-        (changed(5, 1, "NaN"), "row 6, column 'area': the value is missing"),
         (changed(5, 1, "inf"), "row 6, column 'area': 'inf' is not a finite"),
         (changed(5, 1, "1e40"), "row 6, column 'area': '1e40' is not a finite"),
         (changed(5, 1, "1_000"), "row 6, column 'area'"),
@@ -111,8 +107,6 @@ def test_parquet_categories_are_not_numbers(tmp_path):
         (CLEAN.replace(".", ","), "which has no name"),
         (CLEAN.replace("area", "target").replace("kind", "label"), "data.label"),
         (csv_text([row[::-1] for row in ROWS]), "column 'größe': the label .* data.label"),
-        (with_column("city", ["Ulm", "Rom"] * 15), r"'city' \(row 2: 'Ulm'\).*data.drop"),
-        (with_column("sick", ["yes", "no"] * 15), "'sick'"),
         ("a;b\n1.234;x\n2.500;y\n", "row 2, column 'a': '1.234' may be 1.234 or 1234"),
         ("\n\n", "empty"),
         ("a,b,label\n", "no rows"),
@@ -122,6 +116,19 @@ def test_parquet_categories_are_not_numbers(tmp_path):
 def test_what_cannot_be_read_is_named(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
         loaded(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (changed(5, 1, "NaN"), "row 6, column 'area': the value is missing"),
+        (with_column("city", ["Ulm", "Rom"] * 15), r"'city' \('Ulm'\).*data.drop"),
+    ],
+)
+def test_a_model_without_an_encoding_takes_only_numbers(tmp_path, content, cause):
+    (tmp_path / "table.csv").write_text(content, "utf-8")
+    with pytest.raises(InputError, match=cause):
+        read_files(tmp_path / "table.csv", {})
 
 
 @pytest.mark.parametrize(("mark", "values"), [(".", [1.25, 2.5]), (",", [1250, 2500])])
@@ -164,8 +171,8 @@ def test_named_label_and_whole_numbers_in_order(tmp_path):
 def test_a_table_without_a_header_loses_no_row(tmp_path):
     data = loaded(tmp_path, csv_text(ROWS[1:]), test=1)
     assert torch.equal(data.test.inputs, VALUES) and data.test.features is None
-    with pytest.raises(InputError, match="row 1, column '2': the value is missing"):
-        loaded(tmp_path, changed(0, 1, "?", ROWS[1:]))
+    gaps = loaded(tmp_path, changed(0, 1, "?", ROWS[1:]), test=1).test.inputs[:, 2]
+    assert gaps.tolist() == [1] + [0] * 29
 
 
 def test_sodium_is_a_column_name_and_padded_labels_are_whole(tmp_path):

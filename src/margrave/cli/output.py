@@ -104,11 +104,19 @@ def write_predictions(out: Path, result: dict[str, Any]) -> None:
 def csv_text(result: dict[str, Any]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(["input", "class", "radius", "abstained", "norm", "units", "box"])
+    rows = result["predictions"]
+    columns = list(dict.fromkeys(name for row in rows for name in row.get("column_radii") or ()))
+    header = ["input", "class", "radius", "abstained", "norm", "units", "box"]
+    writer.writerow(
+        [*header, "id", "score", "reason", "flags", *map("radius of {}".format, columns)]
+    )
     threat = (result["norm"], result["units"], box_name(result["box"]))
-    for row in result["predictions"]:
+    for row in rows:
         names = (_as_text(row["input"]), _as_text(row["class"] or ""))
-        writer.writerow([*names, row["radius"], row["abstained"], *threat])
+        notes = (_as_text(row["reason"] or ""), _as_text("; ".join(row["flags"])))
+        radii = map((row.get("column_radii") or {}).get, columns)
+        about = (_as_text(row["id"] or ""), row["score"], *notes, *radii)
+        writer.writerow([*names, row["radius"], row["abstained"], *threat, *about])
     return text.getvalue().removesuffix("\n")
 
 
@@ -123,7 +131,11 @@ def table_lines(result: dict[str, Any]) -> list[str]:
     for row in result["predictions"]:
         name = "(abstains)" if row["abstained"] else printable(row["class"])
         reach = "none" if row["radius"] is None else significant(row["radius"], "down")
-        rows.append((printable(row["input"]), name, reach))
+        notes = "; ".join(
+            filter(None, [row["reason"] if row["radius"] is None else "", *row["flags"]])
+        )
+        place = f"{row['input']} ({row['id']})" if row["id"] else row["input"]
+        rows.append((printable(place), name, printable(f"{reach}  {notes}".rstrip())))
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
     return [f"{a:{widths[0]}}  {b:{widths[1]}}  {c}" for a, b, c in rows]
 

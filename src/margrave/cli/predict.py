@@ -15,7 +15,7 @@ from margrave.core.writable import check_writable
 
 READING = ("size", "layout", "divide_by", "label", "drop", "keep", "decimal", "separator", "header")
 SETTINGS = (
-    *(f"data.{key}" for key in (*READING, "sheet", "units")),
+    *(f"data.{key}" for key in (*READING, "sheet", "day_first", "units")),
     *("threat.", "certify.effort"),
 )
 

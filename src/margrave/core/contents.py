@@ -17,7 +17,11 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, Enum, range, type(.
 _TORCH_PLAIN = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 # _margrave_seen names the examples that trained a model, which is no part of what it computes.
-_BOOKKEEPING = {*vars(nn.Module()), "_margrave_seen"} - {"_parameters", "_buffers", "_modules"}
+_BOOKKEEPING = {*vars(nn.Module()), "_margrave_seen", "_margrave_about"} - {
+    "_parameters",
+    "_buffers",
+    "_modules",
+}
 # Far enough for any setting, and it keeps a logger or a trainer from dragging in the process.
 _DEEPEST_OBJECT = 4
 

@@ -1,41 +1,34 @@
-"""The columns and values of a table. Every refusal names its row and column."""
+"""The rows and columns of a table. Every refusal names its row and column."""
 
-import re
-import unicodedata
-from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
-
 from margrave.core.errors import InputError, unknown, warn
 from margrave.core.progress import note
 from margrave.core.text import listed
-from margrave.data.headers import header_and_body
+from margrave.data.headers import COLUMNS_JUDGED, header_and_body
 from margrave.data.labels import key_of, tidy
 from margrave.data.numbers import (
     MARKS,
     Cell,
     Mark,
-    is_missing,
-    is_percentage,
+    is_gap,
     is_value,
-    numbers,
     text_of,
     value,
 )
 from margrave.data.options import Reading
 from margrave.data.sheets import Row, Sheet, open_sheet
-from margrave.data.storage import CHUNK_BYTES
 
 
 @dataclass(frozen=True)
 class Table:
     """``names`` maps the position of each column in use to its name, or without a header to
-    its number from 1. The values start at row ``start``, and ``sample`` holds the first ones."""
+    its number from 1. The values start at row ``start``, and ``sample`` holds the first ones.
+    With ``faults``, a row with a stray cell is noted there by its number, and not refused."""
 
     sheet: Sheet
     names: dict[int, str]
@@ -43,6 +36,7 @@ class Table:
     start: int
     sample: list[Row]
     how: Reading
+    faults: dict[int, str] | None = None
 
     def position(self, name: str) -> int | None:
         key = key_of(name)
@@ -54,6 +48,15 @@ class Table:
             known = list(self.names.values())[:100]
             raise unknown(f"column of {self.sheet.path.name}:", name, known)
         return position
+
+    def positions(self, names: Sequence[str]) -> list[int]:
+        positions = {key_of(name): position for position, name in self.names.items()}
+        if missing := [name for name in names if key_of(name) not in positions]:
+            raise InputError(f"{self.sheet.path} lacks the columns {listed(missing)}.")
+        return [positions[key_of(name)] for name in names]
+
+    def sampled(self, position: int) -> list[Cell]:
+        return [cells[position] for _, cells in self.sample if position < len(cells)]
 
     def rows(self) -> Iterator[Row]:
         """Yield the rows of values, each as long as the header."""
@@ -69,11 +72,13 @@ class Table:
             cells += [""] * (width - len(cells))
             for position in (*unused, *range(width, len(cells))):
                 if cells[position] != "":
-                    raise InputError(
-                        f"{self.sheet.path}, row {index}: {text_of(cells[position])[:40]!r} stands "
-                        f"in column {position + 1}, which has no name. Name the column, or quote "
-                        "cells that hold the separator."
+                    cause = (
+                        f"{text_of(cells[position])[:40]!r} stands in column {position + 1}, which "
+                        "has no name. Name the column, or quote cells that hold the separator."
                     )
+                    if self.faults is None:
+                        raise InputError(f"{self.sheet.path}, row {index}: {cause}")
+                    self.faults[index] = cause
             yield index, cells
 
     def _refuse_open_quote(self, index: int, cells: list[Cell], width: int) -> None:
@@ -98,15 +103,17 @@ class Table:
             return given
         path, earlier = self.sheet.path, self.how.earlier("decimal")
         doubt, in_doubt = None, False
-        for index, cells in self.rows():
-            text = "".join(cell for cell in cells if isinstance(cell, str))
-            if "." not in text and "," not in text:
-                continue
+        outvoted = self._outvoted_mark(positions)
+        for index, cells in self.rows() if positions else ():
             for position in positions:
                 cell = cells[position]
+                if not isinstance(cell, str) or ("." not in cell and "," not in cell):
+                    continue
                 by_point, by_comma = (value(cell, mark) for mark in MARKS)
                 if (by_point is None) != (by_comma is None):
                     mark: Mark = "," if by_point is None else "."
+                    if mark == outvoted:
+                        continue
                     self.how.guess(path, "decimal", mark, f"row {index} holds {cell}")
                     self._warn_of_doubtful_columns(positions, mark)
                     return mark
@@ -131,6 +138,12 @@ class Table:
         self.how.guess(path, "decimal", ".", "commas separate the cells")
         return "."
 
+    def _outvoted_mark(self, positions: Sequence[int]) -> Mark | None:
+        """One slip in the first row must not decide how all the others are read."""
+        cells = [cell for at in positions[:COLUMNS_JUDGED] for cell in self.sampled(at)]
+        points, commas = (sum(value(cell, mark) is not None for cell in cells) for mark in MARKS)
+        return None if points == commas else "," if points > commas else "."
+
     def _warn_of_doubtful_columns(self, positions: Sequence[int], mark: Mark) -> None:
         """Columns from different sources may differ: 1.200 beside 0.5 can still mean 1200."""
         if self.sheet.delimiter == "," and mark == ".":
@@ -152,30 +165,7 @@ class Table:
                 "thousands there, remove it; otherwise confirm it with data.decimal."
             )
 
-    def values(self, positions: Sequence[int]) -> Iterator[np.ndarray]:
-        """Yield the numbers in some columns as float64, a few megabytes of rows at a time."""
-        self._refuse_text_columns(positions)
-        mark = self.decimal_mark(positions)
-        divisor = self.how.option("divide_by") or 1
-        percentages = self._percentages(positions)
-        values = array("d")
-        for index, cells in self.rows():
-            row = numbers([cells[position] for position in positions], mark)
-            if None in row:
-                position = positions[row.index(None)]
-                raise self.refusal(index, position, _why_not(cells[position], mark))
-            for position in percentages:
-                if not is_percentage(cell := cells[position]) and abs(value(cell, mark) or 0) > 1:
-                    cause = f"{text_of(cell)} stands among percentages. Add its % sign."
-                    raise self.refusal(index, position, cause)
-            values.extend(row)  # type: ignore[arg-type]
-            if len(values) * values.itemsize >= CHUNK_BYTES:
-                yield np.frombuffer(values).reshape(-1, len(positions)) / divisor
-                values = array("d")
-        if values:
-            yield np.frombuffer(values).reshape(-1, len(positions)) / divisor
-
-    def _percentages(self, positions: Sequence[int]) -> list[int]:
+    def percentages(self, positions: Sequence[int]) -> list[int]:
         """Return the columns of percentages, and point out where the training data differed."""
         marked = {
             at
@@ -196,32 +186,11 @@ class Table:
             self.how.log.guesses.setdefault("percentages", names)
         return found
 
-    def _refuse_text_columns(self, positions: Sequence[int]) -> None:
-        texts = {}
-        for position in positions:
-            cells = ((index, row[position]) for index, row in self.sample if position < len(row))
-            given = ((index, cell) for index, cell in cells if not is_missing(cell))
-            if (first := next(given, None)) and (
-                self.names[position] in self.sheet.categorical
-                or not any(is_value(cell) for _, cell in chain([first], given))
-            ):
-                texts[self.names[position]] = first
-        if texts:
-            shown = ", ".join(
-                f"{name!r} (row {index}: {text_of(cell)[:40]!r})"
-                for name, (index, cell) in list(texts.items())[:10]
-            )
-            raise InputError(
-                f"{self.sheet.path} has columns of text, codes or categories, in which a radius "
-                f"means nothing: {shown}. Leave them out with data.drop={list(texts)[:10]}, "
-                "or encode them as numbers. If one is the label, name it with data.label."
-            )
 
-
-def open_table(path: Path, how: Reading, known_names: Sequence[str] = ()) -> Table:
+def open_table(source: Path | Sheet, how: Reading, known_names: Sequence[str] = ()) -> Table:
     """Find the header below any title. A row that holds one of ``known_names`` may be it."""
-    sheet = open_sheet(path, how)
-    sample = sheet.sample()
+    sheet = source if isinstance(source, Sheet) else open_sheet(source, how)
+    path, sample = sheet.path, sheet.sample()
     if not sample:
         raise InputError(f"{path} is empty.")
     if sheet.names is None:
@@ -230,7 +199,7 @@ def open_table(path: Path, how: Reading, known_names: Sequence[str] = ()) -> Tab
         header = list(sheet.names)
     if not sample:
         raise InputError(f"{path} has a header, but no rows below it.")
-    if header is not None and len(sample) > 1:
+    if header is not None and sheet.names is None and len(sample) > 1:
         _refuse_second_header(path, *sample[:2])
     filled = {position for _, cells in sample for position, cell in enumerate(cells) if cell != ""}
     if header is None:
@@ -250,24 +219,8 @@ def open_table(path: Path, how: Reading, known_names: Sequence[str] = ()) -> Tab
 def _refuse_second_header(path: Path, row: Row, below: Row) -> None:
     index, cells = row
     above_numbers = [cell for cell, under in zip(cells, below[1], strict=False) if is_value(under)]
-    has_words = not all(map(is_missing, above_numbers))
+    has_words = not all(map(is_gap, above_numbers))
     if len(above_numbers) > 1 and has_words and not any(map(is_value, cells)):
         raise InputError(
             f"{path}, row {index} holds no numbers. If it gives units or more names, remove it."
         )
-
-
-def _why_not(cell: Cell, mark: Mark) -> str:
-    if is_missing(cell):
-        shown = f" ({text_of(cell)})" if cell != "" else ""
-        return f"the value is missing{shown}. Fill it in, or remove the row or the column."
-    text = text_of(cell)[:40]
-    if is_value(cell):
-        return f"{text!r} does not fit the decimal mark {mark!r}, which data.decimal sets."
-    if re.fullmatch(r"0[0-9]+", text):
-        return f"{text!r} has a leading zero, as codes do. Remove it, or use data.drop."
-    if (unsigned := re.fullmatch(r"\((.+)\)|(.+)-", text)) and is_value(unsigned[1] or unsigned[2]):
-        return f"{text!r} is no plain number. Put the minus sign of a negative one in front."
-    if not text.isascii() and is_value(unicodedata.normalize("NFKC", text)):
-        return f"{text!r} is not written in plain digits."
-    return f"{text!r} is not a finite number."

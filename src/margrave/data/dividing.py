@@ -10,6 +10,7 @@ from torch import Tensor
 from margrave.core.errors import InputError
 from margrave.core.text import listed
 from margrave.data.found import Found
+from margrave.data.grouping import Ties, leak_warnings
 from margrave.data.identity import example_keys
 from margrave.data.sampling import draw, occurrence
 from margrave.data.split import Split
@@ -81,6 +82,7 @@ def divide(files: Files, *, avoid: Tensor | None = None, by_position: bool = Fal
     ``by_position`` ignores copies, as the runs of format version 1 did.
     """
     options, seed = files.options, files.options["seed"]
+    ties = files.ties.get("train", Ties())
     none = Keyed(files.first.subset(slice(0)), torch.zeros(0, dtype=torch.long))
     train = files.keyed("train") if "train" in files.splits else none
     if files.test_name:
@@ -89,7 +91,13 @@ def divide(files: Files, *, avoid: Tensor | None = None, by_position: bool = Fal
         train, test = none, train
     else:
         share = options.get("test", TEST_SHARE)
-        order, held = _draw(train, share, seed, by_position)
+        order, held = _draw(train, share, seed, by_position, ties)
+        if ties.decide_splits and not held.any():
+            key = "time" if "time" in options else "group"
+            raise InputError(
+                f"data.{key} leaves nothing to test on: all rows of {files.source} "
+                + ("are in one group." if key == "group" else "or their groups begin at one time.")
+            )
         if not held.any():
             # With only a few distinct inputs, copies must be parted. A warning then counts them.
             order, held = _draw(train, share, seed, by_position=True)
@@ -98,22 +106,26 @@ def divide(files: Files, *, avoid: Tensor | None = None, by_position: bool = Fal
                 f"{files.source} has {len(train)} examples, too few to set some aside. "
                 "To judge a trained model on all of them, set data.test=1."
             )
-        if avoid is not None:
+        if avoid is not None and not ties.decide_splits:
             held = _avoiding(train, order, held, avoid)
         train, test = _parts(train, order, held)
     if files.test_name == "test" and "validation" in files.splits and "validation" not in options:
         shuffled = train.subset(draw(train.split.labels, 0, seed)[0])
         return Division(shuffled, files.keyed("validation"), test)
-    train, held_out = with_validation(train, options.get("validation"), seed, by_position)
+    train, held_out = with_validation(train, options.get("validation"), seed, by_position, ties)
     return Division(train, held_out, test)
 
 
 def with_validation(
-    examples: Keyed, share: float | None, seed: int, by_position: bool = False
+    examples: Keyed,
+    share: float | None,
+    seed: int,
+    by_position: bool = False,
+    ties: Ties | None = None,
 ) -> tuple[Keyed, Keyed]:
     if share is None:
         share = min(VALIDATION_SHARE, MOST_VALIDATION_EXAMPLES / max(1, len(examples)))
-    return _parts(examples, *_draw(examples, share, seed, by_position))
+    return _parts(examples, *_draw(examples, share, seed, by_position, ties))
 
 
 def copies_warning(copies: int, total: int) -> list[str]:
@@ -123,6 +135,11 @@ def copies_warning(copies: int, total: int) -> list[str]:
         f"{copies:,} of the {total:,} test examples are copies of training or validation examples, "
         "which makes the figures too high."
     ]
+
+
+def ties_warning(files: Files, test: Split) -> list[str]:
+    rows = torch.arange(len(test)) if test.rows is None else test.rows
+    return leak_warnings(files.ties, files.test_name or "train", rows)
 
 
 def lone_classes_warning(files: Files) -> list[str]:
@@ -142,10 +159,17 @@ def _parts(examples: Keyed, order: Tensor, held: Tensor) -> tuple[Keyed, Keyed]:
     return examples.subset(order[~held[order]]), examples.subset(order[held[order]])
 
 
-def _draw(examples: Keyed, share: float, seed: int, by_position: bool) -> tuple[Tensor, Tensor]:
+def _draw(
+    examples: Keyed, share: float, seed: int, by_position: bool, ties: Ties | None = None
+) -> tuple[Tensor, Tensor]:
     """Draw among the distinct inputs and let their copies follow, unless ``by_position``."""
     labels = examples.split.labels
     order, held = draw(labels, share, seed)
+    if ties and (rows := examples.split.rows) is not None:
+        if ties.decide_splits:
+            return order, ties.held(rows, labels, share, seed)
+        if ties.copies is not None:
+            examples = Keyed(examples.split, ties.copies[rows])
     originals = (occurrence(examples.keys) == 0).nonzero().flatten()
     if by_position or len(originals) == len(examples):
         return order, held

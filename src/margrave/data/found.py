@@ -6,10 +6,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from margrave.data.grouping import Ties
 from margrave.data.split import Split
 
 if TYPE_CHECKING:
     from bs4 import UnicodeDammit
+
+    from margrave.data.encoding import Values
 
 SPLIT_NAMES = {
     "train": "train",
@@ -29,7 +32,8 @@ class Found:
     """The splits that the files define, by name. Unsplit examples are all under "train".
 
     ``guesses`` stood in for options, ``warnings`` say what was left out or merged, and
-    ``ignored`` names the options that mean nothing for this kind of data.
+    ``ignored`` names the options that mean nothing for this kind of data. Tables have
+    ``ties``, and keep their ``values`` until an encoding has been learnt on the training rows.
     """
 
     splits: dict[str, Split]
@@ -39,6 +43,8 @@ class Found:
     guesses: dict[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
+    ties: dict[str, Ties] = field(default_factory=dict)
+    values: dict[str, "Values"] = field(default_factory=dict)
 
 
 def words_of(name: str) -> list[str]:

@@ -116,7 +116,10 @@ def _names_columns(sheet: Sheet, sample: list[Row]) -> bool:
     rows = [[_number(cells[at]) for at in columns] for cells in body]
     below = [[each for each in row if each is not None] for row in rows if None not in row]
     names = [_number(first[at]) or 0.0 for at in columns]
-    if not names or len(below) < 2 or len(set(names)) < len(names):
+    if not names:  # In a table of categories, no name comes again below.
+        again = any(cell == name for cells in body for cell, name in zip(cells, first, strict=True))
+        return len(body) >= ROWS_TO_JUDGE_NUMBERS and not again and not any(map(is_missing, first))
+    if len(below) < 2 or len(set(names)) < len(names):
         return False
     apart = [
         not min(column) <= name <= max(column)

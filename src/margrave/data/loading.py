@@ -9,24 +9,28 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from margrave.core.columns import Kind
 from margrave.core.errors import InputError, warn
 from margrave.core.settings import ShareBelowOne, checked_options
 from margrave.core.text import listed
-from margrave.data.dividing import Files, copies_warning, divide, lone_classes_warning
+from margrave.data.dividing import Files, copies_warning, divide, lone_classes_warning, ties_warning
+from margrave.data.encoding import announce, encoded, learn, record_of, warn_of_new_cells
 from margrave.data.framing import Framing
 from margrave.data.labels import in_order, numbered, numbers_of, relabel
 from margrave.data.numbers import Mark
 from margrave.data.options import Columns, Header, Layout, Separator, reading_options
 from margrave.data.seen import Seen
+from margrave.data.sheets import FRAME, Sheet, frame_sheet, is_frame
 from margrave.data.sources import locate, read
 from margrave.data.split import Data, Split
 
 # The options that say what the values of an example are, and not where they are in a file.
-VALUE_OPTIONS = ("decimal", "divide_by", "exact_labels", "guessed")
+VALUE_OPTIONS = ("decimal", "divide_by", "exact_labels", "day_first", "guessed")
+LEARNT = ("columns", "unused", "identifier")
 
 
 def load_data(
-    source: str | Path,
+    source: str | Path | Any,
     *,
     validation: ShareBelowOne | None = None,
     test: Annotated[float, Field(gt=0, le=1)] | None = None,
@@ -46,9 +50,13 @@ def load_data(
     exact_labels: bool | None = None,
     layout: Layout | None = None,
     divide_by: PositiveFloat | None = None,
+    kinds: dict[str, Kind] | None = None,
+    day_first: bool | None = None,
+    group: str | int | None = None,
+    time: str | int | None = None,
     guessed: dict[str, Any] | None = None,
 ) -> Data:
-    """Load a data set by its name or path; the format is recognised from what is there.
+    """Load a data set by its name or path, or from a DataFrame. The format is recognised.
 
     Where the files define no such split, ``seed`` draws, class by class, the share ``test`` of
     all examples (20%) and the share ``validation`` of the rest (10%, at most 5,000). Copies of
@@ -58,6 +66,7 @@ def load_data(
     width). In a table, ``label`` names the column of classes, ``drop`` columns to leave out and
     ``decimal`` the decimal mark. ``units`` says whether a radius counts in the training
     examples' standard deviations, as it does for tables, or in raw units, as it does for images.
+    Rows that share the column ``group`` stay in one split, and ``time`` tests on the latest rows.
     The other options override what a reader would guess; see docs/data.md.
 
     >>> inputs, labels = load_data("digits").test
@@ -66,24 +75,56 @@ def load_data(
     """
     given = {key: value for key, value in locals().items() if key != "source" and value is not None}
     options = checked_options(load_data, given, "data")
-    files = read_files(locate(source), options)
+    place = frame_sheet(source) if is_frame(source) else locate(source)
+    files = read_files(place, options, learns=True)
     check_applied(files, options)
-    data = divided(with_classes(files))
+    data = divided(_with_learnt_encoding(with_classes(files)))
     for line in data.warnings[len(files.warnings) :]:  # Readers have announced their own.
         warn(line)
     return data
 
 
+def _with_learnt_encoding(files: Files) -> Files:
+    """Encode a table again, by what its training rows alone say."""
+    if not files.values:
+        return files
+    first, rows, ties = next(iter(files.values)), None, dict(files.ties)
+    if "train" in files.splits:
+        ties["train"] = replace(ties["train"], copies=files.keyed("train").keys)
+        rows = divide(replace(files, ties=ties)).train.split.rows
+    columns = learn(
+        files.values[first], rows.numpy() if rows is not None and len(rows) else slice(None)
+    )
+    announce(columns, files.source)
+    splits = {}
+    for name, values in files.values.items():
+        warn_of_new_cells(values, columns, files.source)
+        splits[name] = encoded(files.splits[name], values, columns)
+    guessed = files.options["guessed"] | {"columns": record_of(columns)}
+    options = files.options | {"guessed": guessed}
+    return replace(files, splits=splits, options=options, ties=ties, values={})
+
+
+def recipe_options(data: Data) -> dict[str, Any]:
+    """Return the options of ``data`` less what was learnt, which each training learns anew."""
+    options = dict(data.options or {})
+    if guessed := options.get("guessed"):
+        options["guessed"] = {key: each for key, each in guessed.items() if key not in LEARNT}
+    return options
+
+
 def read_files(
-    source: str | Path,
+    source: str | Path | Sheet,
     options: Mapping[str, Any],
     *,
     size: Collection[int] | None = None,
     framing: Framing | None = None,
+    learns: bool = False,
 ) -> Files:
     """Read what ``locate`` returned. ``size`` and ``framing`` fit image files to a model."""
-    how = reading_options(options)
+    how = replace(reading_options(options), learns=learns)
     found = read(source, replace(how, size=tuple(size) if size else how.size, framing=framing))
+    source = source.path if isinstance(source, Sheet) else source
     splits = {name: replace(split, classes=found.classes) for name, split in found.splits.items()}
     shapes = {name: split.input_shape for name, split in splits.items()}
     shape = next(iter(shapes.values()))
@@ -138,9 +179,10 @@ def divided(files: Files, *, avoid: Tensor | None = None, by_position: bool = Fa
     train, held, test = parts.train.split, parts.validation.split, parts.test.split
     scale = deviations(train if len(train) > 1 else test) if counts_in_deviations(files) else None
     caveats = (*copies_warning(parts.copies(), len(test)), *lone_classes_warning(files))
+    source = None if files.source == FRAME else str(files.source)
     return Data(
-        *(train, held, test, files.classes, files.box, scale, str(files.source), files.options),
-        warnings=(*files.warnings, *caveats),
+        *(train, held, test, files.classes, files.box, scale, source, files.options),
+        warnings=(*files.warnings, *caveats, *ties_warning(files, test)),
         files=files,
     )
 
@@ -198,6 +240,9 @@ def moments(split: Split) -> tuple[Tensor, Tensor]:
 def deviations(split: Split) -> Tensor:
     """Return the scale in which a radius counts: each feature's deviation, or 1 if it has none."""
     found = moments(split)[1].float()
+    for column in split.columns or ():  # The marks of categories and gaps are no measurements.
+        found[[*column.indices] if column.kind == "category" else []] = 1
+        found[[] if column.gap is None else [column.gap]] = 1
     constant = (found == 0).flatten().nonzero().flatten().tolist()
     if constant:
         names = [split.features[at] if split.features else at + 1 for at in constant]

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
+from margrave.core.columns import Kind
 from margrave.core.errors import warn
 from margrave.core.progress import note
 from margrave.data.framing import Framing
@@ -22,6 +23,7 @@ Layout = ArrayLayout | Literal["classes", "splits"]
 KEYS = (
     *("size", "layout", "divide_by", "exact_labels"),
     *("label", "drop", "keep", "decimal", "separator", "header", "sheet"),
+    *("kinds", "day_first", "group", "time"),
 )
 
 
@@ -41,6 +43,7 @@ class Reading:
 
     ``guessed`` holds the guesses made about a model's training data. They settle what a new file
     leaves open, so that it is read as that data was; unlike options, they yield to evidence.
+    Where they hold no encoding for a table, a reader makes one only if it ``learns``.
     """
 
     size: Sequence[int] | None = None
@@ -55,6 +58,11 @@ class Reading:
     separator: str | None = None
     header: bool | int | None = None
     sheet: str | None = None
+    kinds: Mapping[str, Kind] | None = None
+    day_first: bool | None = None
+    group: str | None = None
+    time: str | None = None
+    learns: bool = False
     guessed: Mapping[str, Any] = field(default_factory=dict)
     log: Log = field(default_factory=Log, compare=False, repr=False)
 
@@ -92,8 +100,8 @@ def reading_options(options: Mapping[str, Any]) -> Reading:
     given = {key: options[key] for key in (*KEYS, "guessed") if options.get(key) is not None}
     if isinstance(given.get("size"), int):
         given["size"] = (given["size"],) * 2
-    if "label" in given:
-        given["label"] = str(given["label"])
+    for key in given.keys() & {"label", "group", "time"}:
+        given[key] = str(given[key])
     for key in given.keys() & {"drop", "keep"}:
         given[key] = list(map(str, given[key] if isinstance(given[key], list) else [given[key]]))
     return Reading(**given)

@@ -1,6 +1,7 @@
 """The cells of CSV, TSV, xlsx and Parquet files, row by row."""
 
 import csv
+import math
 import re
 import zipfile
 from collections import Counter
@@ -31,6 +32,8 @@ SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".xlsx", ".xlsm", ".parquet
 DELIMITERS = "\t;|,"
 SAMPLED_ROWS = 100
 LONGEST_LINE = 2**24
+FRAME = Path("DataFrame")
+ROWS_OF_A_FRAME_AT_ONCE = 2048
 CODE_FENCE = re.compile(r"```[a-z]*\s*")
 
 Row = tuple[int, list[Cell]]
@@ -38,7 +41,7 @@ Row = tuple[int, list[Cell]]
 
 @dataclass(frozen=True)
 class Sheet:
-    """A grid that can be read many times. Only Parquet knows its column names and types."""
+    """A grid that can be read many times. Parquet and frames know their names and types."""
 
     path: Path
     lines: Callable[[], Iterable[Row]]
@@ -70,6 +73,29 @@ def open_sheet(path: Path, how: Reading) -> Sheet:
         if path.suffix.lower() in (".xlsx", ".xlsm"):
             return _workbook(path, how)
         return _parquet(path) if path.suffix.lower() in (".parquet", ".pq") else _text(path, how)
+
+
+def is_frame(source: object) -> bool:
+    """Recognise a pandas DataFrame without importing pandas."""
+    return hasattr(source, "itertuples") and hasattr(source, "columns")
+
+
+def frame_sheet(frame: Any) -> Sheet:
+    """Read a DataFrame as a file whose rows count from 1. Its index is no column."""
+    _check_size(frame.shape[1], frame.size, FRAME)
+    names = list(map(str, frame.columns))
+
+    def lines() -> Iterator[Row]:
+        for start in range(0, len(frame), ROWS_OF_A_FRAME_AT_ONCE):
+            part = frame.iloc[start : start + ROWS_OF_A_FRAME_AT_ONCE]
+            # A gap is NaN and not "", so that a row of gaps keeps its place.
+            values = part.astype(object).where(part.notna(), math.nan)
+            for index, row in enumerate(values.itertuples(index=False, name=None), start + 1):
+                yield index, list(map(_cell, row))
+
+    kinds = zip(names, frame.dtypes, strict=True)
+    categorical = [name for name, dtype in kinds if dtype.name == "category"]
+    return Sheet(FRAME, lines, names=names, categorical=categorical)
 
 
 def _check_bytes(size: int, path: Path) -> None:

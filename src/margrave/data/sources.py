@@ -14,7 +14,7 @@ from margrave.data.idx import holds_idx, read_idx_folder
 from margrave.data.images import is_image
 from margrave.data.listing import warn_of_dotted_folders
 from margrave.data.options import Log, Reading
-from margrave.data.sheets import is_table
+from margrave.data.sheets import Sheet, is_table
 from margrave.data.storage import reading
 from margrave.data.tables import read_tables, split_tables
 
@@ -42,7 +42,7 @@ def locate(source: str | Path) -> str | Path:
     return path.absolute().resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 
-def read(source: str | Path, how: Reading) -> Found:
+def read(source: str | Path | Sheet, how: Reading) -> Found:
     """Read what ``locate`` returned, and say what was guessed, left out and ignored."""
     how = replace(how, log=Log())
     found = _read(source, how)
@@ -53,7 +53,9 @@ def read(source: str | Path, how: Reading) -> Found:
     )
 
 
-def _read(source: str | Path, how: Reading) -> Found:
+def _read(source: str | Path | Sheet, how: Reading) -> Found:
+    if isinstance(source, Sheet):
+        return read_tables({"train": source}, how)
     if source == "digits":
         return read_digits()
     if isinstance(source, str):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from margrave.core.columns import Column
 from margrave.core.errors import InputError
 from margrave.data.sampling import draw, fair_order
 from margrave.data.streams import ONE_TENSOR, checked_pair, spooled
@@ -25,6 +26,7 @@ class Split:
 
     ``stored`` holds floats, or bytes that stand for pixels in [0, 1]; it may map a file larger
     than memory. ``rows`` picks this split's examples from it, so that subsets copy nothing.
+    For a table, ``columns`` says which features stand for each of its columns.
     """
 
     stored: Tensor
@@ -32,6 +34,7 @@ class Split:
     rows: Tensor | None = None
     classes: tuple[str, ...] | None = None
     features: tuple[str, ...] | None = None
+    columns: tuple[Column, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -114,6 +117,10 @@ class Data:
     @property
     def input_shape(self) -> tuple[int, ...]:
         return self.train.input_shape
+
+    @property
+    def columns(self) -> tuple[Column, ...] | None:
+        return self.train.columns
 
 
 def hold_out(split: Split, share: float, seed: int = 0) -> tuple[Split, Split]:

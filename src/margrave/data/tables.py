@@ -2,23 +2,43 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
+from margrave.core.columns import Column
 from margrave.core.errors import InputError, warn
 from margrave.core.progress import note
 from margrave.core.text import listed, printable
 from margrave.data.columns import Table, open_table
+from margrave.data.encoding import (
+    Values,
+    category_key,
+    encoded,
+    learn,
+    stored_columns,
+    warn_of_new_cells,
+)
+from margrave.data.features import (
+    guessed_values,
+    known_fields,
+    plain_fields,
+    read_times,
+    read_values,
+    warn_of_rounding,
+)
 from margrave.data.found import Found, split_named, visible
+from margrave.data.grouping import NO_VALUE, Ties
 from margrave.data.headers import LABEL_NAMES
+from margrave.data.kinds import ROWS_TO_JUDGE_A_COLUMN
 from margrave.data.labels import WHOLE_NUMBER, classes_and_labels, key_of
 from margrave.data.numbers import MARKS, Cell, is_missing, is_number, number, text_of
 from margrave.data.options import Reading
-from margrave.data.sheets import is_table
+from margrave.data.sheets import Sheet, is_table
 from margrave.data.split import Split
 
 IDENTIFIER = re.compile(
@@ -26,9 +46,7 @@ IDENTIFIER = re.compile(
     r"|.*[\W_](id|uuid|nr\.?|no\.)|(row|serial|record|case|sample|patient|customer|account)"
     r"([\W_]?code)?[\W_]?(id|no|number)|(zip|post(al)?)[\W_]?code)|.*[a-z](Id|ID)"
 )
-ROWS_TO_JUDGE_A_COLUMN = 20
-# As a share of a column's range.
-HARMLESS_ROUNDING = 1e-3
+TIE_OPTIONS = ("group", "time")
 # Marks of a missing value that are also names: North America, a null result.
 ALSO_CLASSES = {"NA", "Na", "na", "N/A", "n/a", "Null", "null", "NULL", "Nan"}
 
@@ -47,118 +65,143 @@ def split_tables(folder: Path, how: Reading) -> dict[str, Path]:
     return found
 
 
-def read_tables(paths: Mapping[str, Path], how: Reading) -> Found:
+def read_tables(sources: Mapping[str, Path | Sheet], how: Reading) -> Found:
     """Read one table for each split. The training table decides the columns and classes."""
-    first_name = "train" if "train" in paths else next(iter(paths))
-    first = open_table(paths[first_name], how, [how.label] if how.label else [])
-    label_at, features_at = _roles(first, how)
-    label, features = first.names[label_at], [first.names[at] for at in features_at]
-    known = [label, *features] if first.has_header else []
+    first_name = "train" if "train" in sources else next(iter(sources))
+    columns = stored_columns(how.guessed)
+    first = open_table(sources[first_name], how, [how.label] if how.label else [])
+    label_at, features_at, identifiers = _roles(first, how, columns)
+    columns = columns if columns and _fits(first, columns, features_at) else None
+    label = first.names[label_at]
+    known = [label, *(first.names[at] for at in features_at)] if first.has_header else []
     tables = {first_name: first}
-    tables |= {name: open_table(paths[name], how, known) for name in paths if name != first_name}
+    tables |= {
+        name: open_table(sources[name], how, known) for name in sources if name not in tables
+    }
+    paths = {name: table.sheet.path for name, table in tables.items()}
     texts = {name: _labels(table, table.find(label)) for name, table in tables.items()}
     classes, labels = classes_and_labels(texts, paths, how)
-    splits, ours = {}, set(map(key_of, first.names.values()))
+    values, learns = {}, how.learns and not columns
+    if learns:
+        values[first_name], codes = guessed_values(first, features_at)
+        columns, identifiers = learn(values[first_name]), sorted({*identifiers, *codes})
+    names = [each.name for each in columns] if columns else [first.names[at] for at in features_at]
+    splits, ties, ours = {}, {}, set(map(key_of, first.names.values()))
     for name, table in tables.items():
         if theirs := [each for each in table.names.values() if key_of(each) not in ours]:
             note(f"Only {paths[name]} has the columns {listed(theirs)}, so they are not used.")
-        values = _in_float32(table, features)
-        named = tuple(features) if first.has_header else None
-        splits[name] = Split(values, labels[name], features=named)
-    _warn_of_counters(splits[first_name].stored, features, first.sheet.path, how.keep)
+        if name not in values:
+            at = table.positions(names)
+            fields = known_fields(table, columns, at) if columns else plain_fields(table, at)
+            values[name] = read_values(table, fields)
+        warn_of_rounding(table, values[name])
+        if columns and not learns:
+            how.log.used.add("kinds")
+            warn_of_new_cells(values[name], columns, paths[name])
+        splits[name] = _split(
+            values[name], labels[name], names if first.has_header else None, columns
+        )
+        ties[name] = _ties(table, [first.names[at] for at in identifiers], required=learns)
+    _warn_of_counters(values[first_name], first.sheet.path, how.keep)
+    if learns:
+        _remember_unused(first, {label, *names}, ties[first_name])
     how.log.guesses["pixels"] = False
-    return Found(splits, classes=classes, box=None)
+    return Found(splits, classes=classes, box=None, ties=ties, values=values if learns else {})
 
 
-def _in_float32(table: Table, features: Sequence[str]) -> Tensor:
-    """Return the values, and name the columns whose differences float32 blurs, as timestamps'."""
-    chunks, lows, highs, errors = [], [], [], []
-    for exact in table.values(_positions(table, features)):
-        chunks.append(exact.astype(np.float32))
-        lows.append(exact.min(0))
-        highs.append(exact.max(0))
-        errors.append(np.abs(exact - chunks[-1]).max(0))
-    spans = np.max(highs, 0) - np.min(lows, 0)
-    blurred = (spans > 0) & (np.max(errors, 0) > HARMLESS_ROUNDING * spans)
-    if names := [features[at] for at in blurred.nonzero()[0]]:
-        table.how.warn(
-            f"In {table.sheet.path}, the values of {listed(names)} differ only in digits that "
-            "float32 rounds, and figures are about the rounded values. Subtract an offset."
-        )
-    return torch.from_numpy(np.concatenate(chunks))
+def _split(
+    values: Values, labels: Tensor, names: Sequence[str] | None, columns: tuple[Column, ...] | None
+) -> Split:
+    inputs = torch.from_numpy(values.matrix.astype(np.float32))
+    split = Split(inputs, labels, features=tuple(names or ()) or None)
+    return encoded(split, values, columns) if columns else split
 
 
-def read_new_rows(
-    path: Path, count: int | None, features: Sequence[str] | None, how: Reading
-) -> tuple[list[int], int, Iterator[np.ndarray]]:
-    """Return the row numbers, width and values of new examples with ``count`` features."""
-    table = open_table(path, how, features or ())
-    unwanted = {table.find(name) for name in how.option("drop")}
-    unwanted |= {table.find(label)} if (label := how.option("label")) else set()
-    if features and table.has_header:
-        positions = _positions(table, features)
-        if needed := [table.names[at] for at in positions if at in unwanted]:
-            raise InputError(f"The model needs {listed(needed)}, which cannot be left out.")
-    else:
-        positions = _unnamed_features(table, unwanted, count)
-    if others := sorted(table.names.keys() - {*positions}):
-        note(f"Columns of {path} that are not used: {listed([table.names[at] for at in others])}.")
-    return [index for index, _ in table.rows()], len(positions), table.values(positions)
+def _fits(table: Table, columns: Sequence[Column], features: Sequence[int]) -> bool:
+    """Tell whether a table has the columns of an encoding. If not, it is read as it looks."""
+    ours = {key_of(table.names[at]) for at in features}
+    unused = set(map(key_of, table.how.guessed.get("unused", [])))
+    theirs = {key_of(column.name) for column in columns}
+    kinds = {key_of(name): kind for name, kind in (table.how.kinds or {}).items()}
+    if any(kinds.get(key_of(each.name), each.kind) != each.kind for each in columns):
+        return False
+    if theirs <= ours and table.has_header:
+        known, names = theirs | unused, (table.names[at] for at in features)
+        if extra := [name for name in names if key_of(name) not in known]:
+            note(f"Columns of {table.sheet.path} that are not used: {listed(extra)}.")
+        return True
+    if theirs & ours and table.has_header and not table.how.learns:
+        table.positions([column.name for column in columns])  # It names the missing ones.
+    return theirs == ours - unused
 
 
-def _unnamed_features(table: Table, unwanted: set[int], count: int | None) -> list[int]:
-    """Take the columns in order, less those that were no features in the training data."""
-    how = table.how
-    kept = {at: name for at, name in table.names.items() if at not in unwanted}
-    identifiers = _identifiers(table, kept, how)
-    positions = [at for at in kept if at not in identifiers and key_of(kept[at]) not in LABEL_NAMES]
-    # Without a header, numbers name the same columns only in a file laid out as the training data.
-    if len(positions) != count and (table.has_header or how.guessed.get("header") is False):
-        earlier = [*how.guessed.get("drop", []), how.guessed.get("label")]
-        spare = {table.position(name) for name in earlier if name is not None}
-        label_is_last = table.has_header or earlier[-1] == str(len(table.names) + 1)
-        if None not in spare or label_is_last:
-            positions = [at for at in positions if at not in spare]
-    if not positions or count not in (None, len(positions)):
-        raise InputError(
-            f"{table.sheet.path} has {len(positions)} columns of features, but the model takes "
-            f"{count}. Without names to match them by, the table must hold exactly those, in order."
-        )
-    return positions
+def _remember_unused(table: Table, used: set[str], ties: Ties) -> None:
+    """Note the other columns, and the one that best tells rows apart, for reading new rows."""
+    if unused := [name for name in table.names.values() if name not in used]:
+        table.how.log.guesses["unused"] = unused
+    if names := ties.identifiers:
+        best = max(names, key=lambda name: (len(names[name].unique()), name != ""))
+        table.how.log.guesses["identifier"] = best
 
 
-def _positions(table: Table, names: Sequence[str]) -> list[int]:
-    positions = {key_of(name): position for position, name in table.names.items()}
-    if missing := [name for name in names if key_of(name) not in positions]:
-        raise InputError(f"{table.sheet.path} lacks the columns {listed(missing)}.")
-    return [positions[key_of(name)] for name in names]
+def _ties(table: Table, identifiers: Sequence[str], *, required: bool) -> Ties:
+    """Read how rows belong together. Data that only judge a model may lack those columns."""
+    find = table.find if required else table.position
+    group, time = (find(name) if (name := table.how.option(key)) else None for key in TIE_OPTIONS)
+    named = {name: at for name in identifiers if (at := table.position(name)) is not None}
+    named |= {} if group is None else {table.names[group]: group}
+    keys: dict[str, list[int]] = {name: [] for name in named}
+    for index, cells in table.rows() if named else ():
+        if group is not None and is_missing(cells[group]):
+            raise table.refusal(index, group, "the group is missing. Fill it in.")
+        for name, at in named.items():
+            keys[name].append(_hashed(cells[at]))
+    hashes = {name: torch.tensor(each) for name, each in keys.items()}
+    times = None if time is None else torch.from_numpy(read_times(table, time))
+    return Ties(None if group is None else hashes[table.names[group]], times, hashes)
 
 
-def _identifiers(table: Table, names: Mapping[int, str], how: Reading) -> set[int]:
-    keep = {table.find(name) for name in how.option("keep")}
-    keep |= {at for name in how.guessed.get("keep", []) if (at := table.position(name)) is not None}
-    return {at for at, name in names.items() if at not in keep and IDENTIFIER.fullmatch(name)}
+def _hashed(cell: Cell) -> int:
+    if is_missing(cell):
+        return NO_VALUE
+    return xxh3_64_intdigest(category_key(text_of(cell)).encode(errors="replace")) // 2
 
 
-def _roles(table: Table, how: Reading) -> tuple[int, list[int]]:
-    """Return the positions of the label and of the features."""
-    path = table.sheet.path
+def _kept(table: Table) -> set[int | None]:
+    keep: set[int | None] = {table.find(name) for name in table.how.option("keep")}
+    return keep | set(map(table.position, table.how.guessed.get("keep", [])))
+
+
+def identifiers_among(table: Table, names: Mapping[int, str]) -> set[int]:
+    return {at for at, name in names.items() if IDENTIFIER.fullmatch(name)} - _kept(table)
+
+
+def _roles(
+    table: Table, how: Reading, columns: Sequence[Column] | None
+) -> tuple[int, list[int], list[int]]:
+    """Return the positions of the label, of the features and of the identifiers."""
+    path, needed = table.sheet.path, {key_of(column.name) for column in columns or ()}
     dropped = {table.find(name) for name in how.option("drop")}
-    kept = {at: name for at, name in table.names.items() if at not in dropped}
-    if empty := _empty_columns(table, kept):
+    find = table.find if how.learns and not columns else table.position
+    ties = {find(name) for key in TIE_OPTIONS if (name := how.option(key))} - _kept(table)
+    kept = {at: name for at, name in table.names.items() if at not in dropped | ties}
+    spare = {at: name for at, name in kept.items() if key_of(name) not in needed}
+    if empty := _empty_columns(table, spare):
         warn(f"Left out of {path} as empty: {printable(', '.join(kept.pop(at) for at in empty))}.")
-    identifiers = _identifiers(table, kept, how)
+    identifiers = identifiers_among(table, table.names)
     label = how.option("label")
     label_at = table.find(label) if label else _guess_label(table, kept, how)
+    if label_at in ties:
+        raise InputError(f"The label {label!r} cannot also be data.group or data.time.")
     features = [at for at in kept if at != label_at and at not in identifiers]
     if not features:
         raise InputError(f"{path} needs a label column and at least one column of features.")
-    if left_out := [kept[at] for at in sorted(identifiers - {label_at})]:
+    if left_out := [kept[at] for at in kept if at in identifiers - {label_at}]:
         warn(
             f"Left out of {path} as identifiers: {listed([n or '(unnamed)' for n in left_out])}. "
             f"To use one as a feature, set data.keep={left_out[:1]}."
         )
-    return label_at, features
+    return label_at, features, sorted(identifiers - {label_at})
 
 
 def _guess_label(table: Table, names: Mapping[int, str], how: Reading) -> int:
@@ -236,13 +279,15 @@ def _labels(table: Table, position: int) -> list[str]:
     return labels
 
 
-def _warn_of_counters(
-    values: Tensor, features: Sequence[str], path: Path, keep: Sequence[str]
-) -> None:
-    if len(values) < ROWS_TO_JUDGE_A_COLUMN:
+def _warn_of_counters(values: Values, path: Path, keep: Sequence[str]) -> None:
+    if len(values.matrix) < ROWS_TO_JUDGE_A_COLUMN:
         return
-    whole = (values == values.round()).all(0).nonzero().flatten().tolist()
-    names = [features[at] for at in whole if len(values[:, at].unique()) == len(values)]
+    names = [
+        field.name
+        for field, cells in zip(values.fields, values.matrix.T, strict=True)
+        if field.kind == "number" and (cells == cells.round()).all()
+        if len(np.unique(cells)) == len(cells)
+    ]
     if names := [name for name in names if key_of(name) not in map(key_of, keep)]:
         warn(
             f"In {path}, every row has another whole number in {listed(names)}. If these are "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -16,11 +16,11 @@ from margrave.data.found import name_of
 from margrave.data.images import decode_images, is_image, survey
 from margrave.data.limits import check_shape
 from margrave.data.listing import UNREAD_IMAGES, files_under, images_among
+from margrave.data.new_rows import NewRows, read_new_rows
 from margrave.data.options import Reading
-from margrave.data.sheets import is_table
+from margrave.data.sheets import Sheet, is_table
 from margrave.data.split import Split
 from margrave.data.storage import reading, store
-from margrave.data.tables import read_new_rows
 
 WIDENING: tuple[type[np.generic], ...] = (np.uint8, np.float32, np.float64)
 
@@ -30,12 +30,22 @@ class Unlabelled:
     """Inputs as a split whose labels are 0, and for each a name that says where it came from.
 
     Tables and float64 arrays stay in float64, so that a radius is measured from what was given.
-    ``are_pixels`` says that all were image files or bytes, now in [0, 1].
+    ``are_pixels`` says that all were image files or bytes, now in [0, 1]. The mappings go by
+    the place in ``names``: rows of tables may have ``ids`` and ``flags``, and those with
+    ``faults`` could not be read, and are not in ``split``.
     """
 
     names: list[str]
     split: Split
     are_pixels: bool
+    ids: dict[int, str] = field(default_factory=dict)
+    faults: dict[int, str] = field(default_factory=dict)
+    flags: dict[int, list[str]] = field(default_factory=dict)
+
+    @property
+    def readable(self) -> list[str]:
+        """The names of the inputs in ``split``."""
+        return [name for at, name in enumerate(self.names) if at not in self.faults]
 
     @property
     def inputs(self) -> Tensor:
@@ -51,6 +61,7 @@ class Part:
     dtype: type[np.generic]
     chunks: Iterable[np.ndarray]
     are_pixels: bool
+    table: NewRows | None = None
 
 
 def read_unlabelled(
@@ -79,13 +90,34 @@ def read_unlabelled(
             _check_fit(part, shape)
             parts.append(part)
     assert shape is not None
+    return _joined(parts, shape, paths[0])
+
+
+def read_sheet(
+    sheet: Sheet, shape: tuple[int, ...] | None, features: Sequence[str] | None, how: Reading
+) -> Unlabelled:
+    part = _table(sheet, shape, features, how)
+    _check_fit(part, shape or part.shape)
+    return _joined([part], shape or part.shape, sheet.path)
+
+
+def _joined(parts: Sequence[Part], shape: tuple[int, ...], source: Path) -> Unlabelled:
     names = [name for part in parts for name in part.names]
     whole = (len(names), *shape)
-    check_shape(whole, paths[0])
+    check_shape(whole, source)
     dtype = max((part.dtype for part in parts), key=WIDENING.index)
     chunks = (_widened(chunk, dtype).reshape(-1, *shape) for part in parts for chunk in part.chunks)
     split = Split(store(chunks, whole, dtype), torch.zeros(len(names), dtype=torch.long))
-    return Unlabelled(names, split, all(part.are_pixels for part in parts))
+    new, start = Unlabelled(names, split, all(part.are_pixels for part in parts)), 0
+    for part in parts:
+        if table := part.table:
+            places = {row: at for at, row in enumerate(table.rows, start)}
+            new.ids.update((places[row], each) for row, each in table.ids.items())
+            new.faults.update((places[row], each) for row, each in table.faults.items())
+            new.flags.update((places[row], each) for row, each in table.flags.items())
+        start += len(part.names)
+    readable = [at for at in range(len(names)) if at not in new.faults]
+    return replace(new, split=split.subset(torch.tensor(readable))) if new.faults else new
 
 
 def _files(paths: Sequence[Path], how: Reading) -> Iterator[Path]:
@@ -119,11 +151,15 @@ def _images(paths: list[Path], shape: tuple[int, ...] | None, how: Reading) -> P
 
 
 def _table(
-    path: Path, shape: tuple[int, ...] | None, features: Sequence[str] | None, how: Reading
+    source: Path | Sheet,
+    shape: tuple[int, ...] | None,
+    features: Sequence[str] | None,
+    how: Reading,
 ) -> Part:
-    rows, width, chunks = read_new_rows(path, math.prod(shape) if shape else None, features, how)
-    name = name_of(path)
-    return Part([f"{name}:{row}" for row in rows], (width,), np.float64, chunks, False)
+    new = read_new_rows(source, math.prod(shape) if shape else None, features, how)
+    name = name_of(new.table.sheet.path)
+    names = [f"{name}:{row}" for row in new.rows]
+    return Part(names, (new.width,), np.float64, new.chunks(), False, new)
 
 
 def _array(path: Path, shape: tuple[int, ...] | None, how: Reading) -> Part:

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,8 @@ def export(
     The file takes any batch of raw inputs, and appears only once its logits match the model's.
     The threat, the names of classes and features and, if the model can be bounded, the
     certificate's constants are stored with it, and so is a way to find the test examples of a
-    model that margrave trained. ``radius_output`` adds a second output: each input's radius by
+    model that margrave trained, and the encoding of its table.
+    ``radius_output`` adds a second output: each input's radius by
     the global bound, in the threat's norm and scale, less exact than a proof. Of existing files,
     only an earlier export is replaced.
 
@@ -64,6 +66,9 @@ def export(
         scale_source="given" if threat and threat.scale is not None else None,
         training=shipped_record(model),
     )
+    own = About.of(model)
+    if own.input_shape == about.input_shape and about.features in (None, own.features):
+        about = replace(about, features=own.features, reading=own.reading or None)
     return write_export(model, about, Path(path), radius_output=radius_output)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from margrave.core.errors import InputError
-from margrave.data.loading import moments
+from margrave.data.loading import moments, recipe_options
 from margrave.data.split import Data
 from margrave.recipes.overrides import UNSET, flattened, overridden
 from margrave.recipes.reading import checked_recipe, foreign_options, terms_of
@@ -42,7 +42,7 @@ def choose_recipe(
     train = _schedule(data, *((1500, 10) if is_image else (400, 5)))
     tables = {
         "version": VERSION,
-        "data": {"source": data.source, **(data.options or {})},
+        "data": {"source": data.source, **recipe_options(data)},
         "model": {"name": "bronet", **model},
         "threat": {"norm": "l2", "radius": radius},
         "objective": {"terms": {"logit_annealing": {"margin": "fixed", **loss}}},

@@ -18,6 +18,7 @@ from margrave.attacks.base import ATTACKS
 from margrave.core.errors import InputError
 from margrave.core.registry import Registry
 from margrave.core.settings import keys_of
+from margrave.data.loading import recipe_options
 from margrave.data.split import Data
 from margrave.models.registry import ARCHITECTURES
 from margrave.objectives.objective import Objective
@@ -52,7 +53,7 @@ def describe(
     adversary = objective.adversary and _described(objective.adversary, ATTACKS)
     tables = toml_values(
         {
-            "data": {"source": data.source or NO_SOURCE, **(data.options or {})},
+            "data": {"source": data.source or NO_SOURCE, **recipe_options(data)},
             "model": {
                 "name": blueprint["name"],
                 **blueprint["options"],

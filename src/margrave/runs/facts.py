@@ -5,6 +5,7 @@ Runs without "identity" did not record their examples; they keep the splits that
 which go by position alone.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from margrave.core.files import read_json
 from margrave.core.settings import checked_options, naming_damage
 from margrave.data.loading import load_data
 from margrave.data.split import Data
+from margrave.models.foreign.about import About
 from margrave.threats.threat import ScaleSource, Threat
 
 VERSION = 2
@@ -60,6 +62,18 @@ def run_facts(data: Data, threat: Threat, scale_source: ScaleSource | None) -> d
         "threat": threat.record(),
         "scale_source": scale_source,
     }
+
+
+def about_of(facts: Mapping[str, Any]) -> About:
+    """Return what a model needs to take raw inputs once it has left its run."""
+    return About(
+        input_shape=tuple(facts["input_shape"]),
+        classes=tuple(facts["classes"]),
+        features=tuple(facts["features"] or ()) or None,
+        threat=Threat.from_record(facts["threat"]),
+        scale_source=facts["scale_source"],
+        reading=facts["data"]["options"],
+    )
 
 
 def read_facts(path: Path) -> dict[str, Any]:

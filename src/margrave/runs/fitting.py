@@ -11,6 +11,7 @@ from margrave.core.evaluation import placement
 from margrave.core.extras import require
 from margrave.core.files import write_tensors
 from margrave.core.progress import note
+from margrave.runs.facts import about_of
 from margrave.runs.folder import VERSION, RunFolder
 from margrave.runs.loading import load
 from margrave.runs.resuming import Plan, check_same
@@ -28,6 +29,7 @@ class Run:
 
 
 def fit(trainer: Trainer, plan: Plan, out: Out, *, resume: bool, overwrite: bool) -> Run:
+    about_of(plan.facts).attach(trainer.model)
     if out is None:
         plan.seen.attach(trainer.model)
         trainer.fit(None, lambda history: None)

@@ -12,6 +12,7 @@ from margrave.core.evaluation import placement
 from margrave.core.files import check_version, read_tensors
 from margrave.layers.low_rank.convert import restore_low_rank
 from margrave.models.registry import ARCHITECTURES
+from margrave.runs.facts import about_of
 from margrave.runs.folder import VERSION, RunFolder
 
 
@@ -42,6 +43,7 @@ def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> n
     except RuntimeError as error:
         raise InputError(f"{run.weights} does not fit the model: {error}") from error
     run.seen().attach(model)
+    about_of(facts).attach(model)
     return model.eval()
 
 

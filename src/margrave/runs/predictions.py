@@ -20,8 +20,10 @@ from margrave.core.settings import checked_options
 from margrave.core.text import printable
 from margrave.data.loading import load_data
 from margrave.data.options import Reading, reading_options
+from margrave.data.sheets import Sheet
 from margrave.data.units import LARGEST_SCALED_PIXEL
-from margrave.data.unlabelled import Unlabelled, read_unlabelled
+from margrave.data.unlabelled import Unlabelled, read_sheet, read_unlabelled
+from margrave.runs.answers import column_radii, joined, row_warnings
 from margrave.runs.subject import Subject
 from margrave.threats.threat import Effort, ScaleSource, Threat, box_name, unit_name
 
@@ -32,11 +34,11 @@ MANY_WEIGHTS = 5_000_000
 FEW_INPUTS = 20
 # These name columns of the training data, which new rows need not have.
 COLUMN_OPTIONS = ("label", "drop", "keep")
-FILE_OPTIONS = ("decimal", "separator", "header", "sheet", "layout", "divide_by")
+FILE_OPTIONS = ("decimal", "separator", "header", "sheet", "layout", "divide_by", "day_first")
 
 
 def read_inputs(
-    subject: Subject, paths: Sequence[Path], options: Mapping[str, Any], box: Any = None
+    subject: Subject, paths: Sequence[Path] | Sheet, options: Mapping[str, Any], box: Any = None
 ) -> tuple[Unlabelled, list[str]]:
     """Read new inputs as the model's own data were read, and say what was left out.
 
@@ -44,7 +46,10 @@ def read_inputs(
     """
     given = checked_options(load_data, options, "[data]")
     how = _reading(subject, given, box)
-    new = read_unlabelled(paths, subject.input_shape, features=subject.features, how=how)
+    if isinstance(paths, Sheet):
+        new = read_sheet(paths, subject.input_shape, subject.features, how)
+    else:
+        new = read_unlabelled(paths, subject.input_shape, features=subject.features, how=how)
     if unused := [key for key in how.ignored() if key in given]:
         fixed = f": {subject.name} takes the shape {subject.input_shape}" * (unused[0] == "size")
         raise InputError(f"data.{unused[0]} has no effect on these inputs{fixed}.")
@@ -100,9 +105,10 @@ def predictions(
     proved = [False] * len(split)
     shape = "×".join(map(str, split.input_shape))
     note(f"Read {len(split):,} input{'s' * (len(split) > 1)} of {shape} values.")
+    labels, scores = _classify(model, new)
     if sum(weight.numel() for weight in model.parameters()) > MANY_WEIGHTS:
         if len(split) <= FEW_INPUTS:
-            for name, label in zip(new.names, _classify(model, new), strict=True):
+            for name, label in zip(new.readable, labels, strict=True):
                 note(printable(f"{name}: {classes[label] if classes else label}"))
         note("Bounding the model to prove radii, which can take minutes for one so large.")
     try:
@@ -110,13 +116,24 @@ def predictions(
         labels, warnings = certificate.predictions.tolist(), list(certificate.warnings)
         radii, proved = certificate.radii.tolist(), certificate.certified.tolist()
     except UnboundedError as refusal:
-        labels, warnings = _classify(model, new), [f"no radius is proved. {refusal}"]
-    rows = []
-    for name, label, reach, holds in zip(new.names, labels, radii, proved, strict=True):
+        warnings = [f"no radius is proved. {refusal}"]
+    answers = []
+    for label, score, reach, holds in zip(labels, scores, radii, proved, strict=True):
         abstains = abstain and not holds
-        answer = {"class": classes[label] if classes else str(label), "label": label}
+        answer = {
+            "class": classes[label] if classes else str(label),
+            "label": label,
+            "score": score,
+        }
         answer = dict.fromkeys(answer) if abstains else answer
-        rows.append({"input": name, **answer, "radius": reach, "abstained": abstains})
+        reason = f"not proved at the radius {threat.radius:g}" if abstains else None
+        answers.append({**answer, "radius": reach, "abstained": abstains, "reason": reason})
+    if threat.norm == "linf" and subject.columns:
+        for answer, each in zip(
+            answers, column_radii(subject.columns, split, threat, radii), strict=True
+        ):
+            answer["column_radii"] = each
+    rows, warnings = joined(new, answers), warnings + row_warnings(new)
     return {
         "norm": threat.norm,
         "radius": threat.radius if abstain else None,
@@ -131,22 +148,26 @@ def _check_box(new: Unlabelled, threat: Threat) -> None:
     """Name the first input that leaves the box, which usually means that it has other units."""
     if threat.box and (outside := new.split.first_outside(threat.limits)):
         raise InputError(
-            f"{new.names[outside[0]]} holds the value {outside[1]:.7g}, outside the model's box "
+            f"{new.readable[outside[0]]} holds the value {outside[1]:.7g}, outside the model's box "
             f"({box_name(threat.box)}). Bring it to the model's units, as data.divide_by=255 "
             'does for pixels, or set threat.box to a range or "none".'
         )
 
 
-def _classify(model: nn.Module, new: Unlabelled) -> list[int]:
-    def classify(part: slice) -> list[int]:
-        logits = logits_of(model, to_model(new.split.batch(part)[0], model))
+def _classify(model: nn.Module, new: Unlabelled) -> tuple[list[int], list[float]]:
+    """Return each input's class, and the softmax of its logit."""
+
+    def classify(part: slice) -> list[tuple[int, float]]:
+        logits = logits_of(model, to_model(new.split.batch(part)[0], model)).cpu().double()
         if (broken := logits.isnan().any(1)).any():
-            name = new.names[part][int(broken.nonzero()[0])]
+            name = new.readable[part][int(broken.nonzero()[0, 0])]
             raise InputError(f"The model's logits for {name} hold NaN.")
         advance(len(logits))
-        return logits.argmax(1).tolist()
+        scores = logits.nan_to_num().softmax(1).amax(1)
+        return list(zip(logits.argmax(1).tolist(), scores.tolist(), strict=True))
 
+    count = len(new.split)
     size = max(1, min(LARGEST_BATCH, VALUES_PER_BATCH // math.prod(new.split.input_shape)))
-    with judging(model), torch.no_grad(), progress("Classifying", len(new.names)) as advance:
-        batches = in_smaller_batches(classify, len(new.names), size)
-        return [label for batch in batches for label in batch]
+    with judging(model), torch.no_grad(), progress("Classifying", count) as advance:
+        pairs = [pair for batch in in_smaller_batches(classify, count, size) for pair in batch]
+    return [label for label, _ in pairs], [score for _, score in pairs]

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from margrave.core.columns import Column
 from margrave.core.devices import choose_device
 from margrave.core.errors import InputError
 from margrave.core.evaluation import count_classes
 from margrave.core.settings import checked_options
 from margrave.core.tensors import raw_bytes
 from margrave.core.text import listed
-from margrave.data.dividing import Files, Keyed, divide
+from margrave.data.dividing import Files, Keyed, divide, ties_warning
+from margrave.data.encoding import stored_columns
 from margrave.data.framing import Framing
 from margrave.data.loading import (
     check_applied,
@@ -65,6 +67,11 @@ class Subject:
             # Bytes are pixels to a reader, unless it hears that the model takes a table's units.
             options["guessed"] = {"pixels": False} | options.get("guessed", {})
         return {"source": self.training.source, "options": options}
+
+    @property
+    def columns(self) -> tuple[Column, ...] | None:
+        """How the model's features stand for the columns of a table, if it knows."""
+        return stored_columns(self.training.options.get("guessed", {}))
 
     @property
     def scale_source(self) -> ScaleSource | None:
@@ -170,7 +177,7 @@ class Subject:
             *(none, none, test, test.classes or (), files.box, self._scale(files, test, given)),
             source=str(files.source),
             options=options,
-            warnings=(*files.warnings, *choice.warnings, *guesses),
+            warnings=(*files.warnings, *choice.warnings, *ties_warning(files, test), *guesses),
         )
 
     def _scale(self, files: Files, test: Split, given: Mapping[str, Any]) -> Tensor | None:

@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
-from margrave.core.files import check_version
+from torch import nn
+
+from margrave.core.files import check_version, to_json
 from margrave.core.settings import naming_damage
 from margrave.data.framing import Framing
 from margrave.threats.threat import ScaleSource, Threat
 
 KEY = "margrave"
+ATTRIBUTE = "_margrave_about"
 # Version 2 added the keys of LATER_KEYS, which count as null in a file of version 1.
 VERSION = 2
 LATER_KEYS = ("scale_source", "training", "reading", "framing")
@@ -37,7 +40,22 @@ class About:
     def record(self) -> dict[str, Any]:
         threat = self.threat and self.threat.record()
         framing = self.framing and asdict(self.framing)
-        return {"version": VERSION, **vars(self), "threat": threat, "framing": framing}
+        record = {"version": VERSION, **vars(self), "threat": threat, "framing": framing}
+        # Whoever runs the file without us needs the encoding, so it gets a key of its own.
+        guessed = dict((self.reading or {}).get("guessed", {}))
+        if self.reading and (columns := guessed.pop("columns", None)):
+            record |= {"reading": {**self.reading, "guessed": guessed}, "columns": columns}
+        return record
+
+    def attach(self, model: nn.Module) -> None:
+        """Let a module carry this as plain text, so that it still pickles without us."""
+        vars(model)[ATTRIBUTE] = to_json(self.record())
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "About":
+        """Return what ``train`` or ``load`` attached to a model, if anything."""
+        text = vars(model).get(ATTRIBUTE)
+        return cls.from_json(text, "the model") if text else cls()
 
     @classmethod
     def from_json(cls, text: str, source: object) -> "About":
@@ -48,6 +66,8 @@ class About:
         with naming_damage(place):
             classes, features, threat = (record[key] for key in ("classes", "features", "threat"))
             scale_source, training, reading, framing = map(record.get, LATER_KEYS)
+            if columns := record.get("columns"):
+                reading = reading | {"guessed": reading["guessed"] | {"columns": columns}}
             return cls(
                 input_shape=tuple(map(int, record["input_shape"])),
                 classes=tuple(map(str, classes)) if classes else None,
