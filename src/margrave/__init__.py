@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from margrave.runs.predicting import predict
     from margrave.runs.report import report
     from margrave.runs.training import train
+    from margrave.smoothing.certify import certify_smoothed
+    from margrave.smoothing.record import SmoothedCertificate
     from margrave.threats.threat import Threat
 
 __version__ = "0.1.0"
@@ -26,12 +28,14 @@ __all__ = [
     "Audit",
     "Certificate",
     "MargraveError",
+    "SmoothedCertificate",
     "SoundnessError",
     "Threat",
     "UnboundedError",
     "attacks",
     "audit",
     "certify",
+    "certify_smoothed",
     "export",
     "layers",
     "lipschitz_bound",
@@ -49,9 +53,11 @@ __all__ = [
 _HOMES = {
     "Audit": "auditing.record",
     "Certificate": "certificates.record",
+    "SmoothedCertificate": "smoothing.record",
     "Threat": "threats.threat",
     "audit": "auditing.cascade",
     "certify": "certificates.prove",
+    "certify_smoothed": "smoothing.certify",
     "export": "exporting.files",
     "lipschitz_bound": "proofs.lipschitz.bound",
     "load": "runs.loading",

@@ -26,6 +26,7 @@ from margrave.training.stepping import Stepper
 MOST_A_STEP = 2
 # What a recipe needs beside a part's name, where the defaults will not do.
 NEEDS = {
+    "consistency": {"smoothing__sigma": 0.2},
     "condlr": {"model__low_rank": {"compression": 0.8}},
     "svd-pruning": {
         "model__low_rank": {"compression": 0.0, "form": "diagonal"},
@@ -116,7 +117,9 @@ def test_a_term_gives_the_same_gradients(device, name):
 
     def on(where):
         terms = {"term": TERMS.build(name, **options), "other": Fit(on="adversarial", weight=0)}
-        objective, moved = Objective(terms, mg.attacks.PGD(steps=1)), copy.deepcopy(model).to(where)
+        sigma = 0.1 if hasattr(TERMS[name], "wants_noise") else None
+        objective = Objective(terms, mg.attacks.PGD(steps=1), sigma=sigma)
+        moved = copy.deepcopy(model).to(where)
         generator = torch.Generator().manual_seed(0)
         loss = objective(moved, inputs.to(where), labels.to(where), threat, generator=generator)
         return gradients(loss, moved)

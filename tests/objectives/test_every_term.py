@@ -24,9 +24,11 @@ def test_a_term_gives_finite_gradients_and_repeats_from_its_state(name):
     teacher = nn.Sequential(nn.Flatten(), nn.Linear(16, 3))
     options = {"teacher": teacher} if "teacher" in inspect.signature(TERMS[name]).parameters else {}
 
+    sigma = 0.1 if hasattr(TERMS[name], "wants_noise") else None
+
     def gradient(state=None):
         terms = {"term": TERMS.build(name, **options), "other": Fit(on="adversarial", weight=0)}
-        objective = Objective(terms, mg.attacks.PGD(steps=1))
+        objective = Objective(terms, mg.attacks.PGD(steps=1), sigma=sigma)
         objective.prepare(model, inputs, labels, threat)
         if state is None:
             objective(model, inputs, labels, threat)

@@ -5,6 +5,7 @@ from margrave.attacks.base import Attack, Candidates
 from margrave.attacks.fab import FAB
 from margrave.attacks.pgd import FGSM, PGD, Guided
 from margrave.attacks.scheduled import GAMA, Alternating
+from margrave.attacks.smooth_adv import SmoothAdv
 from margrave.attacks.square import Square
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "Attack",
     "Candidates",
     "Guided",
+    "SmoothAdv",
     "Square",
 ]

@@ -10,6 +10,7 @@ from margrave.core.precision import reduced_precision
 from margrave.graph.decision import SIGMOIDS
 from margrave.graph.maps import Fourier
 from margrave.graph.operators import Affine, Curve, Softmax
+from margrave.graph.refusals import SMOOTHING
 from margrave.proofs.lipschitz.bound import Bound
 
 
@@ -24,7 +25,7 @@ def vacuous_bound(prover: Prover, bound: Bound, best: float) -> str:
     return (
         f"The global Lipschitz bound, {significant(bound.value, 'up')}, is true but vacuous at "
         f"{prover.threat}: its best radius is {significant(best, 'down', 3)}. Its largest factors: "
-        f"{factors}. To prove more, {'; or '.join(advice)}."
+        f"{factors}. To prove more, {'; or '.join(advice)}. {SMOOTHING}"
     )
 
 

@@ -21,6 +21,10 @@ def export(
     norm: flags.Norm = None,
     radius: flags.Radius = None,
     data: flags.Data = None,
+    smooth: Annotated[
+        str | None,
+        Option("--smooth", metavar="off", help="Export a smoothed run's model without its vote."),
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Write a file that runs without margrave, and check that it gives the same logits."""
@@ -37,6 +41,12 @@ def export(
     check_writable(out, "export", inputs=[model.model, model.weights, data])
     changes = read_request(None, norm=norm, radius=radius).threat
     subject, _ = read_subject(model, "cpu")
+    if smooth != "off" and (smooth or subject.sigma):
+        raise InputError(
+            "A smoothed guarantee is for the vote over noisy copies, and an exported file makes "
+            "one pass. Vote with margrave predict --smooth, or export the bare model, which has "
+            "no smoothed guarantee, with --smooth off."
+        )
     examples = subject.data(data, {}) if data else None
     about = subject.about(examples)
     if (shape := about.input_shape) is None:

@@ -51,6 +51,14 @@ Require = Annotated[
         help="Exit with code 3 below this accuracy: 0.6, or 37/60.",
     ),
 ]
+Smooth = Annotated[
+    str | None,
+    Option(
+        "--smooth",
+        metavar="SIGMA|auto|off",
+        help="Use the model's vote under Gaussian noise. A run remembers this.",
+    ),
+]
 Resume = Annotated[bool, Option("--resume", help="Continue interrupted work.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that --out holds.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
@@ -92,6 +100,7 @@ class Job:
         int | None, Option("--seed", min=0, max=2**63 - 1, help="The seed of all that is random.")
     ] = None
     device: Device = None
+    smooth: Smooth = None
     as_json: Json = False
 
 

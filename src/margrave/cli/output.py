@@ -17,6 +17,7 @@ from margrave.core.figures import ROUNDINGS, interval, percent, shortfall, signi
 from margrave.core.files import to_json, write_text
 from margrave.core.progress import note
 from margrave.core.text import printable
+from margrave.smoothing.record import confidence
 from margrave.threats.threat import box_name
 
 FORMULA = re.compile(r"[\t\r]|\s*[-=+@＝＋－＠](?![0-9.]+\Z)")
@@ -42,9 +43,12 @@ def conclude(
     """Show a judgement, and exit with its own code if the ``kind`` of accuracy is too low.
 
     With no ``kind`` that is the certified accuracy or, where there is none, the attacked one.
+    Of a smoothed classifier it is the smoothed figure, and nothing stands in for that.
     """
     warnings = list(result["warnings"])
-    if kind is None and result["certified_accuracy"] is None:
+    if "sigma" in result:
+        kind = f"smoothed_{kind or 'certified'}"
+    elif kind is None and result["certified_accuracy"] is None:
         kind = "attacked"
         warnings += [] if require is None else [UNPROVED_REQUIREMENT]
     kind = kind or "certified"
@@ -56,7 +60,7 @@ def conclude(
     show(result, _lines(result), as_json=as_json)
     if require is not None and not met:
         less, more = shortfall(reached, require, ROUNDINGS[kind])
-        note(f"The {kind} accuracy, {less}, is below the required {more}.")
+        note(f"The {kind.replace('_', ' ')} accuracy, {less}, is below the required {more}.")
         raise typer.Exit(REQUIREMENT_MISSED)
 
 
@@ -65,9 +69,12 @@ def _lines(result: Mapping[str, Any]) -> list[str]:
     rows = {
         "Data": printable(str(result["data"])),
         "Threat": f"{threat}; {box_name(result['box'])}",
-        "Clean accuracy": f"{_share(result, 'clean')} of {result['examples']:,} examples",
-        "Certified accuracy": "none: this model cannot be bounded",
     }
+    if "sigma" in result:
+        rows |= _smoothed_rows(result)
+    else:
+        rows["Clean accuracy"] = f"{_share(result, 'clean')} of {result['examples']:,} examples"
+        rows["Certified accuracy"] = "none: this model cannot be bounded"
     if result["certified_accuracy"] is not None:
         rows["Certified accuracy"] = (
             f"{_share(result, 'certified')}, a proved floor "
@@ -80,15 +87,33 @@ def _lines(result: Mapping[str, Any]) -> list[str]:
             f"95% interval {interval(result['intervals']['attacked_accuracy'])})"
         )
     if best := result.get("most_thorough"):
-        counts = {"certified": best["examples"], "attacked": best.get("audited_examples")}
+        of = "smoothed_" if "sigma" in result else ""
+        counts = {f"{of}certified": best["examples"], f"{of}attacked": best.get("audited_examples")}
         figures = ", ".join(
-            f"{kind} {_share(best, kind)} of {count:,}"
+            f"{kind.replace('_', ' ')} {_share(best, kind)} of {count:,}"
             for kind, count in counts.items()
             if best[f"{kind}_accuracy"] is not None
         )
         rows["More thorough"] = f"{figures}, stored earlier; the report leads with that"
     rows["Report"] = printable(result["report"])
     return [f"{name:<20}{text}" for name, text in rows.items()]
+
+
+def _smoothed_rows(result: Mapping[str, Any]) -> dict[str, str]:
+    rows = {
+        "Smoothing": f"sigma {result['sigma']:g}; {result['mean_draws']:,.0f} draws an example",
+        "Smoothed clean": f"{_share(result, 'smoothed_clean')} of {result['examples']:,} examples",
+        "Smoothed certified": (
+            f"{_share(result, 'smoothed_certified')}, {confidence(result['alpha'])}; not a proof"
+        ),
+    }
+    if result["smoothed_attacked_accuracy"] is not None:
+        rows["Smoothed attacked"] = (
+            f"{_share(result, 'smoothed_attacked')} of {result['audited_examples']:,}, a ceiling "
+            f"({result['audit_effort']} audit; "
+            f"95% interval {interval(result['intervals']['smoothed_attacked_accuracy'])})"
+        )
+    return rows
 
 
 def _share(result: Mapping[str, Any], kind: str) -> str:
@@ -107,15 +132,21 @@ def csv_text(result: dict[str, Any]) -> str:
     rows = result["predictions"]
     columns = list(dict.fromkeys(name for row in rows for name in row.get("column_radii") or ()))
     header = ["input", "class", "radius", "abstained", "norm", "units", "box"]
-    writer.writerow(
-        [*header, "id", "score", "reason", "flags", *map("radius of {}".format, columns)]
-    )
+    header += ["id", "score", "reason", "flags", *map("radius of {}".format, columns)]
+    voted = ["smoothed_radius", "sigma", "alpha"] if "sigma" in result else []
+    writer.writerow(header + voted)
     threat = (result["norm"], result["units"], box_name(result["box"]))
     for row in rows:
         names = (_as_text(row["input"]), _as_text(row["class"] or ""))
         notes = (_as_text(row["reason"] or ""), _as_text("; ".join(row["flags"])))
         radii = map((row.get("column_radii") or {}).get, columns)
-        about = (_as_text(row["id"] or ""), row["score"], *notes, *radii)
+        about = (
+            _as_text(row["id"] or ""),
+            row["score"],
+            *notes,
+            *radii,
+            *map((result | row).get, voted),
+        )
         writer.writerow([*names, row["radius"], row["abstained"], *threat, *about])
     return text.getvalue().removesuffix("\n")
 
@@ -126,13 +157,19 @@ def _as_text(cell: str) -> str:
 
 
 def table_lines(result: dict[str, Any]) -> list[str]:
-    radius = f"Certified {result['norm']} radius, in {result['units']} ({box_name(result['box'])})"
+    key, radius = "radius", f"Certified {result['norm']} radius, in {result['units']}"
+    if "sigma" in result:
+        key = "smoothed_radius"
+        radius = (
+            f"Smoothed {result['norm']} radius, in {result['units']}, {confidence(result['alpha'])}"
+        )
+    radius += f" ({box_name(result['box'])})"
     rows = [("Input", "Class", radius)]
     for row in result["predictions"]:
         name = "(abstains)" if row["abstained"] else printable(row["class"])
-        reach = "none" if row["radius"] is None else significant(row["radius"], "down")
+        reach = "none" if row.get(key) is None else significant(row[key], "down")
         notes = "; ".join(
-            filter(None, [row["reason"] if row["radius"] is None else "", *row["flags"]])
+            filter(None, [row["reason"] if row.get(key) is None else "", *row["flags"]])
         )
         place = f"{row['input']} ({row['id']})" if row["id"] else row["input"]
         rows.append((printable(place), name, printable(f"{reach}  {notes}".rstrip())))

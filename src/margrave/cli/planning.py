@@ -24,6 +24,7 @@ _KEYS = {
     "norm": ["threat.norm"],
     "radius": ["threat.radius"],
     "seed": ["train.seed", "data.seed"],
+    "smooth": ["smoothing.sigma"],
     "limit": ["certify.limit", "audit.limit"],
     "effort": ["certify.effort", "audit.effort"],
 }

@@ -16,7 +16,7 @@ from margrave.core.writable import check_writable
 READING = ("size", "layout", "divide_by", "label", "drop", "keep", "decimal", "separator", "header")
 SETTINGS = (
     *(f"data.{key}" for key in (*READING, "sheet", "day_first", "units")),
-    *("threat.", "certify.effort"),
+    *("threat.", "smoothing.", "certify.effort"),
 )
 
 
@@ -30,6 +30,7 @@ def predict(
     ] = None,
     norm: flags.Norm = None,
     effort: flags.Effort = None,
+    smooth: flags.Smooth = None,
     sets: flags.Set = None,
     device: flags.Device = None,
     out: Annotated[Path | None, Option("--out", help="Also write a .csv or .json file.")] = None,
@@ -53,7 +54,7 @@ def predict(
     from margrave.core.progress import note
     from margrave.runs.predictions import predictions, read_inputs
 
-    request = read_request(sets, SETTINGS, norm=norm, radius=radius, effort=effort)
+    request = read_request(sets, SETTINGS, norm=norm, radius=radius, effort=effort, smooth=smooth)
     subject, _ = read_subject(model, device)
     changes = request.threat
     new, left_out = read_inputs(subject, inputs, request.data, changes.box)
@@ -68,7 +69,17 @@ def predict(
     if chosen not in (None, "quick") and not threat.radius:
         note("Local bounds work at a given --radius. Without one, the global bound is used alone.")
     usual = request.certify.effort if threat.radius else "quick"
-    result = predictions(subject, new, threat, scale_source, chosen or usual, abstain=abstain)
+    result = predictions(
+        subject,
+        new,
+        threat,
+        scale_source,
+        chosen or usual,
+        abstain=abstain,
+        smoothing=request.smoothing,
+    )
+    if chosen and "sigma" in result:
+        note("--effort has no effect on a vote; smoothing.draws and smoothing.max_draws have.")
     show_warnings(result)
     result["warnings"] += left_out
     if out:

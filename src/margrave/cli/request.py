@@ -22,16 +22,18 @@ from margrave.data.split import Data
 from margrave.recipes.boxes import with_box
 from margrave.recipes.overrides import overridden
 from margrave.recipes.schema import Box, CertifyTable, JudgementTable, Radius
+from margrave.recipes.smoothing import SmoothingTable, smoothing_for
 from margrave.runs.facts import run_facts
 from margrave.runs.folder import RunFolder, default_folder
 from margrave.runs.judge import Judge
 from margrave.runs.judgement import ModelSource
 from margrave.runs.rechecking import CHANGES, Rechecker
 from margrave.runs.results import Results
+from margrave.runs.smoothed_judge import judge_of
 from margrave.runs.subject import Subject, open_subject
 from margrave.threats.threat import Norm, ScaleSource, Threat
 
-TABLES = ("data.", "threat.", "certify.", "audit.")
+TABLES = ("data.", "threat.", "smoothing.", "certify.", "audit.")
 
 
 class ThreatChanges(Strict):
@@ -45,6 +47,7 @@ class Request(Strict):
 
     data: dict[str, Any] = Field(default_factory=dict)
     threat: ThreatChanges = ThreatChanges()
+    smoothing: SmoothingTable | None = None
     certify: CertifyTable = CertifyTable()
     audit: JudgementTable = JudgementTable()
 
@@ -104,6 +107,9 @@ def judge_for(
     unchanged = not options
     data = subject.data(options.pop("source", None), options)
     threat, scale_source = threat_for(subject, request, data)
+    smoothing = smoothing_for(request.smoothing, threat, data.input_shape, subject.sigma)
+    if smoothing and "level" in request.certify.model_fields_set:
+        raise InputError("certify.level is for proofs. Leave it out, or give --smooth off.")
     model = subject.model_for(data.input_shape)
     if subject.folder and (out is None or out.resolve() == subject.folder.path.resolve()):
         rechecker = Rechecker(subject.folder, None, subject)
@@ -117,7 +123,8 @@ def judge_for(
             facts = run_facts(data, threat, scale_source)
             on_main(lambda: _claim(rechecker, subject, facts, overwrite))
         own = rechecker.source is None and unchanged
-        yield Judge(model, data, threat, scale_source, rechecker, own=own)
+        given = model, data, threat, scale_source, rechecker
+        yield judge_of(*given, own=own, smoothing=smoothing, seed=job.seed or 0, resume=resume)
 
 
 def _claim(rechecker: Rechecker, subject: Subject, facts: dict[str, Any], overwrite: bool) -> None:

@@ -12,6 +12,9 @@ ROUNDINGS: dict[str, Rounding] = {
     "certified": "down",
     "global_certified": "down",
     "attacked": "up",
+    "smoothed_clean": "nearest",
+    "smoothed_certified": "down",
+    "smoothed_attacked": "up",
 }
 _MODES = {"down": ROUND_FLOOR, "nearest": ROUND_HALF_EVEN, "up": ROUND_CEILING}
 

@@ -32,6 +32,11 @@ SWALLOWS = "catches an error of PyTorch's, so its path may differ from its trace
 MAY_FAIL = "could catch an error that {name} raises for some inputs; move it out of `try` or `with`"
 RANDOM = "draws random numbers, so its answer is not fixed; switch that off in evaluation mode"
 ATTENTION = "the slope of attention has no limit; use `margrave audit` for this model"
+SMOOTHING = (
+    "Smoothing gives any model a guarantee with 99.9% confidence: `margrave certify MODEL --smooth "
+    "auto` (mg.certify_smoothed). Fine-tune for its noise first, with `margrave run --model MODEL "
+    "--data DATA --smooth auto`."
+)
 
 _REASONS = {
     "transformer_encoder_layer_fwd": ATTENTION,
@@ -75,7 +80,8 @@ def refusal(obstacles: Sequence[tuple[str, str]]) -> UnboundedError:
     subject = "1 operation is" if count == 1 else f"{count} operations are"
     return UnboundedError(
         f"Cannot bound this model: {subject} in the way.\n{listing(obstacles)}\n"
-        "Attacks need no bound: `margrave audit` (mg.audit) still gives an attacked accuracy."
+        "Attacks need no bound: `margrave audit` (mg.audit) still gives an attacked accuracy.\n"
+        + SMOOTHING
     )
 
 

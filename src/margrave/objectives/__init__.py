@@ -1,6 +1,7 @@
 """Training losses: an ``Objective`` sums terms, and any function of a ``Step`` is a term."""
 
 from margrave.objectives.adversarial import GAT, MART, TRADES
+from margrave.objectives.consistency import Consistency
 from margrave.objectives.crm import CRM
 from margrave.objectives.distillation import IAD
 from margrave.objectives.fit import Fit, LogitAnnealing
@@ -19,6 +20,7 @@ __all__ = [
     "MART",
     "TRADES",
     "CertificateRegularisation",
+    "Consistency",
     "Fit",
     "GloRo",
     "LogitAnnealing",

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 from torch import Generator, Tensor, nn
 
 from margrave.attacks.base import Attack
@@ -20,6 +20,7 @@ from margrave.core.settings import checked
 from margrave.estimates import Estimate, Estimator
 from margrave.layers.base import Constrained
 from margrave.objectives.fit import Fit
+from margrave.objectives.noise import Noise, gaussian
 from margrave.objectives.step import TERMS, Progress, Step, Term
 from margrave.threats.l2 import L2
 from margrave.threats.threat import Threat
@@ -30,7 +31,8 @@ class Objective:
     """The sum of ``terms``: a list, or a mapping that names them for the logs.
 
     ``adversary`` makes the adversarial inputs that terms ask for, once per batch. Estimates of
-    Lipschitz constants take ``power_iterations`` warm-started steps per batch.
+    Lipschitz constants take ``power_iterations`` warm-started steps per batch. With ``sigma``,
+    every term sees inputs with Gaussian noise of that size in the threat's units, for smoothing.
 
     In a loop of your own, ``objective(model, inputs, labels, threat)`` returns the loss, and
     ``objective.logs`` then holds each term's value.
@@ -49,11 +51,14 @@ class Objective:
         adversary: Attack | None = None,
         *,
         power_iterations: PositiveInt = 1,
+        sigma: PositiveFloat | None = None,
     ) -> None:
         self.terms = dict(terms) if isinstance(terms, Mapping) else _named(terms)
         if not self.terms:
             raise InputError("An objective needs a term.")
         self.adversary, self.power_iterations = adversary, power_iterations
+        self.sigma = sigma
+        self._copies = _copies([*self.terms.values(), adversary], sigma)
         self.logs: dict[str, Tensor | float] = {}
         self.estimator: Estimator | None = None
         self._model: nn.Module | None = None
@@ -105,6 +110,8 @@ class Objective:
             return self._total(step)
 
     def _total(self, step: Step) -> Tensor:
+        if self.sigma:
+            self._add_noise(step, self.sigma)
         scheduled = getattr(self.adversary, "at", None)
         step.adversary = scheduled(step.progress.fraction) if scheduled else self.adversary
         step.estimator = partial(self._estimate, step)
@@ -115,6 +122,14 @@ class Objective:
             step.log(f"loss_{name}", value)
         self.logs = step.logs
         return total
+
+    def _add_noise(self, step: Step, sigma: float) -> None:
+        values = gaussian(step.inputs, step.threat, sigma, self._copies, step.generator)
+        step.noise = Noise(step.inputs, step.labels, step.threat, values)
+        step.inputs, step.labels = step.noise.added_to(step.inputs), step.labels.repeat(len(values))
+        step.threat = step.threat.without_box()  # Noisy inputs leave it.
+        if step.mixed_targets is not None:
+            step.mixed_targets = step.mixed_targets.repeat(len(values), 1)
 
     def _estimate(self, step: Step) -> Estimate:
         if self.estimator is None:
@@ -142,6 +157,18 @@ class Objective:
         for name, part in self._stateful().items():
             if name in state:
                 part.load_state_dict(state[name])
+
+
+def _copies(parts: Sequence[Any], sigma: float | None) -> int:
+    """Return how many noisy copies of each input the terms and the adversary need."""
+    noisy = [part for part in parts if getattr(part, "wants_noise", False)]
+    for part in noisy:
+        if sigma is None or getattr(part, "sigma", None) not in (None, sigma):
+            raise InputError(
+                f"{type(part).__name__} trains on the objective's noise. Set that, and no other, "
+                "with --smooth SIGMA; in Python, with Objective(..., sigma=)."
+            )
+    return max((part.copies for part in noisy), default=1)
 
 
 def _named(terms: Sequence[Term]) -> dict[str, Term]:

@@ -14,6 +14,7 @@ from margrave.core.errors import InputError
 from margrave.core.outputs import unsquashed_logits
 from margrave.core.registry import Registry
 from margrave.estimates import Estimate
+from margrave.objectives.noise import Noise
 from margrave.threats.threat import Threat
 
 
@@ -40,6 +41,7 @@ class Step:
     ``inputs`` are ``(batch, ...)``, ``labels`` ``(batch,)`` and ``logits`` ``(batch, classes)``.
     ``threat`` has the training radius of the moment. ``targets`` is what a loss should fit: the
     labels, or class probabilities after mixup, where ``labels`` is the dominant class.
+    In training for smoothing, the batch consists of noisy copies, which ``noise`` describes.
     """
 
     model: nn.Module
@@ -52,6 +54,7 @@ class Step:
     estimator: Callable[[], Estimate] | None = None
     mixed_targets: Tensor | None = None
     logs: dict[str, Tensor | float] = field(default_factory=dict)
+    noise: Noise | None = None
 
     @property
     def targets(self) -> Tensor:
@@ -65,14 +68,19 @@ class Step:
     def adversarial_inputs(self) -> Tensor:
         if self.adversary is None:
             raise InputError("A term needs adversarial inputs, but the objective has no adversary.")
+        # SmoothAdv seeks one change for all the copies of an input; others attack each copy.
+        with_noise = getattr(self.adversary, "with_noise", None)
+        noise = self.noise if with_noise else None
+        attack = with_noise(noise.values) if with_noise and noise else self.adversary
+        batch = noise or self
         with constant_weights():
             found = propose(
-                self.adversary, self.model, self.inputs, self.labels, self.threat, self.generator
+                attack, self.model, batch.inputs, batch.labels, batch.threat, self.generator
             )
         self.log("attack_steps", found.steps.float().mean())
         if describe := getattr(self.adversary, "describe", None):
             self.logs.update(describe(found))
-        return found.points.detach()
+        return noise.added_to(found.points.detach()) if noise else found.points.detach()
 
     @cached_property
     def adversarial_logits(self) -> Tensor:

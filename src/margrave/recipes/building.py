@@ -18,6 +18,7 @@ from margrave.optim.registry import OPTIMIZERS
 from margrave.recipes.boxes import with_box
 from margrave.recipes.reading import terms_of
 from margrave.recipes.schema import Recipe
+from margrave.recipes.smoothing import smoothing_for
 from margrave.threats.threat import Threat
 
 Loader = Callable[[str], nn.Module]
@@ -45,8 +46,14 @@ def build_model(recipe: Recipe, data: Data, load_run: Loader) -> nn.Module:
     return model
 
 
+def build_sigma(recipe: Recipe, data: Data) -> float | None:
+    """Return the size of the noise to train with, if the recipe asks for smoothing."""
+    smoothing = smoothing_for(recipe.smoothing, build_threat(recipe, data), data.input_shape)
+    return smoothing.sigma if smoothing else None
+
+
 def build_objective(
-    recipe: Recipe, model: nn.Module, threat: Threat, load_run: Loader
+    recipe: Recipe, model: nn.Module, threat: Threat, load_run: Loader, sigma: float | None = None
 ) -> Objective:
     terms = {}
     for label, name, options in terms_of(recipe):
@@ -58,10 +65,12 @@ def build_objective(
     adversary = ATTACKS.build(named.name, **named.options) if named else None
     if not terms and adversary:
         terms["fit"] = TERMS.build("fit", on="adversarial")
+    if not terms and sigma:
+        terms = {name: TERMS.build(name) for name in ("fit", "consistency")}
     if not terms:
         usual = default_objective(model, threat)
         terms, adversary = usual.terms, usual.adversary
-    return Objective(terms, adversary, power_iterations=table.power_iterations)
+    return Objective(terms, adversary, power_iterations=table.power_iterations, sigma=sigma)
 
 
 def build_optimizer(recipe: Recipe, model: nn.Module) -> Optimizer:

@@ -10,6 +10,7 @@ from margrave.data.split import Data
 from margrave.recipes.overrides import UNSET, flattened, overridden
 from margrave.recipes.reading import checked_recipe, foreign_options, terms_of
 from margrave.recipes.schema import VERSION, Recipe
+from margrave.recipes.smoothing import chosen_sigma
 from margrave.threats.threat import unit_name
 
 SURVEYED_EXAMPLES = 5000
@@ -86,6 +87,8 @@ def _sentence(recipe: Recipe, data: Data, is_image: bool) -> str:
     else:
         has_no_margins = model.name not in _TRAINED_FOR_MARGINS or recipe.objective.adversary
         loss = "adversarial training" if has_no_margins else "its default loss"
+        if chosen_sigma(recipe.smoothing, None) and not recipe.objective.adversary:
+            loss = "the consistency loss"
     count = min(recipe.train.limit or len(data.train), len(data.train))
     return (
         f"Picked for {count:,} training {inputs} in {len(data.classes):,} classes: {network}, "

@@ -65,6 +65,7 @@ def describe(
                 "adversary": adversary,
                 "power_iterations": objective.power_iterations,
             },
+            "smoothing": objective.sigma and {"sigma": objective.sigma},
             "optimizer": {
                 "name": type(optimizer).__name__,
                 **optimizer.defaults,

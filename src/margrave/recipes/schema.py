@@ -14,6 +14,7 @@ from pydantic import (
 
 from margrave.core.settings import Strict, with_fractions
 from margrave.data.augmentation import Augmentation
+from margrave.recipes.smoothing import SmoothingTable
 from margrave.threats.threat import Effort, Norm
 from margrave.training.settings import Settings
 
@@ -104,6 +105,7 @@ class Recipe(Strict):
     objective: ObjectiveTable = ObjectiveTable()
     optimizer: OptimizerTable = OptimizerTable()
     train: TrainTable = TrainTable()
+    smoothing: SmoothingTable | None = None
     certify: CertifyTable = CertifyTable()
     audit: JudgementTable = JudgementTable()
 

@@ -19,6 +19,7 @@ from matplotlib.rcsetup import cycler
 from margrave.core import figures
 
 CLEAN, ATTACKED, CERTIFIED = "#5b6575", "#c8501e", "#16795c"
+SMOOTHED = "#6b4fbb"
 PALETTE = ("#2563b0", "#c8501e", "#16795c", "#8a4fb0", "#b08500", "#1291a8", "#c2407e", "#5b6575")
 
 _STYLE: dict[Any, Any] = {

@@ -29,6 +29,7 @@ class Entry:
     The certificate and the audit are of one model, test set and threat. Of a run folder,
     ``summary`` holds their figures as results.json would, ``judgements`` the entries of all that
     were stored for the same subject, and ``caveats`` what is to be said of figures not current.
+    An entry of a smoothed classifier has ``smoothed``, and no certificate or audit of the model.
     """
 
     name: str
@@ -41,6 +42,8 @@ class Entry:
     judgements: Sequence[Record] = ()
     caveats: Sequence[str] = ()
     classes: Sequence[str] = ()
+    smoothed: Record | None = None
+    smoothed_audit: Record | None = None
 
     @property
     def judged(self) -> Record | None:
@@ -57,27 +60,28 @@ class Entry:
 
     @property
     def threat(self) -> str | None:
-        if not self.judged:
+        if not (record := self.judged or self.smoothed):
             return None
-        threat = self.judged["threat"]
+        threat = record["threat"]
         units = self.summary.get("units") or unit_name(threat["scale"], None)
         norm = threat["norm"].replace("inf", "∞")
         return f"{norm} radius {threat['radius']:.4g}, in {units}"
 
     @property
     def box(self) -> str | None:
-        return box_name(self.judged["threat"]["box"]) if self.judged else None
+        record = self.judged or self.smoothed
+        return box_name(record["threat"]["box"]) if record else None
 
     @property
     def warnings(self) -> list[str]:
-        records = (record for record in (self.summary, self.audit, self.certificate) if record)
+        records = filter(None, (self.summary, self.audit, self.certificate, self.smoothed))
         found = (text for record in records for text in record["warnings"])
         return list(dict.fromkeys([*self.caveats, *found]))
 
     def accuracy(self, kind: str) -> Accuracy | None:
         """Return an accuracy from the certificate if it has it, as results.json does."""
         key = f"{kind}_accuracy"
-        for record in (self.certificate, self.audit):
+        for record in (self.certificate, self.audit, self.smoothed, self.smoothed_audit):
             if record and record.get(key) is not None:
                 return Accuracy(record[key], record["examples"])
         return None

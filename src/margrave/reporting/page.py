@@ -12,6 +12,7 @@ from markupsafe import Markup
 from margrave import __version__
 from margrave.core.errors import InputError
 from margrave.core.files import write_text
+from margrave.reporting import smoothed
 from margrave.reporting.curves import comparison_plot, radius_plot, training_plot
 from margrave.reporting.drawing import PALETTE, render
 from margrave.reporting.entry import MOST_CLASSES, Entry, Record
@@ -50,6 +51,7 @@ def _section(entry: Entry, number: int) -> Markup:
             number=number,
             most_classes=MOST_CLASSES,
             radius_plot=radius_plot(entry) if entry.judged else None,
+            smoothed=smoothed.section(entry, entry.smoothed) if entry.smoothed else None,
             training_plot=training_plot(entry.history),
             ledger=_ledger(entry.certificate["ledger"]) if entry.certificate else [],
             analyses=[

@@ -2,14 +2,14 @@
 
 Version 2 added "scale_source", "identity" and "weights", a hash of the file that training wrote.
 Runs without "identity" did not record their examples; they keep the splits that version 1 drew,
-which go by position alone.
+which go by position alone. Only a run that was trained for smoothing has "sigma".
 """
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from margrave.core.files import read_json
 from margrave.core.settings import checked_options, naming_damage
@@ -49,6 +49,7 @@ class _Facts(BaseModel):
     data: _Source
     threat: _Threat
     scale_source: ScaleSource | None = None
+    sigma: PositiveFloat | None = None
     identity: dict[str, str | None] | None = None
 
 

@@ -60,6 +60,8 @@ def fit(trainer: Trainer, plan: Plan, out: Out, *, resume: bool, overwrite: bool
             note(f"Training in {folder.path} has already finished.")
             load(folder.path, model=trainer.model)
         else:
+            if sigma := trainer.objective.sigma:
+                note(f"Training for smoothing, with noise of sigma {sigma:g}.")
             on_main(place.seen).attach(trainer.model)
             trainer.fit(place.checkpoints, lambda history: on_main(lambda: record(history)))
             on_main(finish)
@@ -74,7 +76,8 @@ def _opened(
     place = folder.to_resume() if resume else None
     if place is None:
         place = folder.to_start(overwrite=overwrite)
-        place.start(plan.recipe, plan.facts | {"model": blueprint}, device)
+        noise = {"sigma": sigma} if (sigma := trainer.objective.sigma) else {}
+        place.start(plan.recipe, plan.facts | {"model": blueprint} | noise, device)
         place.write_seen(plan.seen)
     else:
         check_same(place, plan)

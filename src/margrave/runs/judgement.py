@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from margrave.core.contents import digest
 from margrave.core.figures import ROUNDINGS
 from margrave.core.settings import Share
 from margrave.threats.threat import Effort, Norm, Threat
 
-Kind = Literal["certificate", "audit"]
+Kind = Literal["certificate", "audit", "smoothed_certificate", "smoothed_audit"]
 Status = Literal["current", "not rechecked", "outdated"]
 
 FROM_VERSION_1 = "an earlier margrave stored them without the identity of the model and examples"
@@ -35,6 +35,7 @@ class Case(_Part):
     ``case`` names their folder. The sources say only where to look when they are rechecked.
     ``test_identity`` covers the whole test set, of which a judgement may take a sample, and
     ``scale_identity`` the data's deviations if the threat took its scale from them.
+    A model's smoothed classifier is another case, which has a ``sigma`` and an ``alpha``.
     """
 
     case: str
@@ -50,6 +51,8 @@ class Case(_Part):
     scale_identity: str | None = None
     model_source: ModelSource | None = None
     model_files: str | None = None
+    sigma: float | None = None
+    alpha: float | None = None
     status: Status = "not rechecked"
     reason: str | None = FROM_VERSION_1
 
@@ -61,6 +64,14 @@ class Settings(_Part):
     examples: PositiveInt
     level: Literal[1, 2] | None = None
     seed: NonNegativeInt | None = None
+    draws: PositiveInt | None = None
+    max_draws: PositiveInt | None = None
+
+    def name(self, kind: Kind) -> str:
+        variant = f"level{self.level}" if kind == "certificate" else f"seed{self.seed}"
+        if self.draws or self.max_draws:
+            variant += f"-draws{self.draws}" if self.draws else f"-upto{self.max_draws}"
+        return f"{kind}-{self.effort}-{self.examples}-{variant}"
 
     @property
     def thoroughness(self) -> tuple[int, int]:
@@ -68,10 +79,14 @@ class Settings(_Part):
 
 
 class Figures(_Part):
-    clean_accuracy: Share
+    clean_accuracy: Share | None = None
     certified_accuracy: Share | None = None
     global_certified_accuracy: Share | None = None
     attacked_accuracy: Share | None = None
+    smoothed_clean_accuracy: Share | None = None
+    smoothed_certified_accuracy: Share | None = None
+    smoothed_attacked_accuracy: Share | None = None
+    mean_draws: float | None = None
     intervals: dict[str, tuple[Share, Share]]
     bound: float | None = None
     hash: str | None = None
@@ -91,23 +106,38 @@ class Judgement(_Part):
     figures: Figures
     case: Case
 
+    @model_validator(mode="after")
+    def _has_its_own_figures(self) -> "Judgement":
+        """A stored probability can so never be read as a proof."""
+        names = [
+            key for key, value in self.figures if key.endswith("_accuracy") and value is not None
+        ]
+        is_smoothed = self.kind.startswith("smoothed_")
+        if "smoothed_" * is_smoothed + "clean_accuracy" not in names:
+            raise ValueError("it lacks 'clean_accuracy'")
+        if {self.case.sigma is not None, *(n.startswith("smoothed_") for n in names)} != {
+            is_smoothed
+        }:
+            raise ValueError("it mixes the figures of smoothing with others")
+        return self
+
     @property
     def name(self) -> str:
         """Its file's name in the folder of its case."""
-        each = self.settings
-        variant = f"level{each.level}" if self.kind == "certificate" else f"seed{each.seed}"
-        return f"{self.kind}-{each.effort}-{each.examples}-{variant}"
+        return self.settings.name(self.kind)
 
     def identities(self) -> dict[str, str | None]:
         return self.model_dump(include={"model_identity", "examples_identity", "threat_identity"})
 
     def entry(self) -> dict[str, Any]:
         """Return its flat entry in results.json."""
+        unused = {"box"} if self.model_identity is None else set()
+        unused |= {"sigma", "alpha"} if self.case.sigma is None else set()
         return {
             "kind": self.kind,
             **self.settings.model_dump(exclude_none=True),
             **self.figures.model_dump(exclude_none=True),
-            **self.case.model_dump(exclude={"box"} if self.model_identity is None else None),
+            **self.case.model_dump(exclude=unused),
             **self.identities(),
         }
 
@@ -129,8 +159,9 @@ def summary(judgements: Mapping[Kind, Judgement]) -> dict[str, Any]:
     """
     if len({each.case.case for each in judgements.values()}) > 1:
         raise ValueError("A certificate and an audit of different subjects make no claim together.")
-    audit = judgements.get("audit")
-    given = [each for each in (audit, judgements.get("certificate")) if each]
+    audit = judgements.get("audit") or judgements.get("smoothed_audit")
+    certificate = judgements.get("certificate") or judgements.get("smoothed_certificate")
+    given = [each for each in (audit, certificate) if each]
     merged: dict[str, Any] = {f"{name}_accuracy": None for name in ROUNDINGS}
     merged |= dict.fromkeys(("data", "norm", "radius", "units", "effort", "examples", "status"))
     for each in given:
@@ -142,7 +173,9 @@ def summary(judgements: Mapping[Kind, Judgement]) -> dict[str, Any]:
             "audited_examples_identity": audit.examples_identity,
         }
     merged["warnings"] = list(dict.fromkeys(w for each in given for w in each.figures.warnings))
-    crossed = audit and (merged["certified_accuracy"] or 0) > merged["attacked_accuracy"]
+    kind = "smoothed_" if "sigma" in merged else ""
+    floor, ceiling = merged[f"{kind}certified_accuracy"], merged[f"{kind}attacked_accuracy"]
+    crossed = audit and (floor or 0) > ceiling
     if crossed and merged["examples"] != merged["audited_examples"]:
         merged["warnings"].append(unequal_counts_warning(merged))
     merged["intervals"] = {k: ends for each in given for k, ends in each.figures.intervals.items()}

@@ -6,9 +6,10 @@ from typing import Any
 from margrave.core.identity import unchanging_models
 from margrave.data.split import Data
 from margrave.recipes.schema import Recipe
+from margrave.recipes.smoothing import smoothing_for
 from margrave.runs.folder import RunFolder
-from margrave.runs.judge import Judge
 from margrave.runs.rechecking import Rechecker
+from margrave.runs.smoothed_judge import judge_of
 from margrave.runs.subject import open_subject
 from margrave.runs.training import train_recipe
 
@@ -31,8 +32,12 @@ def train_and_judge(
         subject = open_subject(str(out), device=device)
         model, threat = subject.model, subject.threat(None, None)
         rechecker = Rechecker(folder, None, subject)
-        judge = Judge(
-            model, subject.tested(data), threat, subject.scale_source, rechecker, own=True
+        judge = judge_of(
+            *(model, subject.tested(data), threat, subject.scale_source, rechecker),
+            own=True,
+            smoothing=smoothing_for(recipe.smoothing, threat, data.input_shape, subject.sigma),
+            seed=recipe.train.seed,
+            resume=resume,
         )
         made = judge.audit(recipe.audit, recipe.certify, seed=recipe.train.seed, resume=resume)
         return judge.result(made, report=report) | {

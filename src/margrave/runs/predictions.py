@@ -23,7 +23,9 @@ from margrave.data.options import Reading, reading_options
 from margrave.data.sheets import Sheet
 from margrave.data.units import LARGEST_SCALED_PIXEL
 from margrave.data.unlabelled import Unlabelled, read_sheet, read_unlabelled
+from margrave.recipes.smoothing import SmoothingTable, smoothing_for
 from margrave.runs.answers import column_radii, joined, row_warnings
+from margrave.runs.smoothed_predictions import voted
 from margrave.runs.subject import Subject
 from margrave.threats.threat import Effort, ScaleSource, Threat, box_name, unit_name
 
@@ -94,8 +96,12 @@ def predictions(
     effort: Effort,
     *,
     abstain: bool,
+    smoothing: SmoothingTable | None = None,
 ) -> dict[str, Any]:
-    """Return JSON values. With ``abstain``, an answer not proved under ``threat`` is withheld."""
+    """Return JSON values. With ``abstain``, an answer not proved under ``threat`` is withheld.
+
+    A run that was trained for smoothing votes, unless ``smoothing`` switches that off.
+    """
     split = new.split
     _check_box(new, threat)
     model = subject.model_for(split.input_shape)
@@ -105,6 +111,16 @@ def predictions(
     proved = [False] * len(split)
     shape = "×".join(map(str, split.input_shape))
     note(f"Read {len(split):,} input{'s' * (len(split) > 1)} of {shape} values.")
+    about = {
+        "norm": threat.norm,
+        "radius": threat.radius if abstain else None,
+        "units": unit_name(threat.scale, scale_source),
+        "box": threat.record()["box"],
+    }
+    if settings := smoothing_for(smoothing, threat, split.input_shape, subject.sigma):
+        votes, more = voted(model, split, classes, threat, settings, abstain=abstain)
+        more["warnings"] += row_warnings(new)
+        return about | {"predictions": joined(new, votes)} | more
     labels, scores = _classify(model, new)
     if sum(weight.numel() for weight in model.parameters()) > MANY_WEIGHTS:
         if len(split) <= FEW_INPUTS:
@@ -134,14 +150,7 @@ def predictions(
         ):
             answer["column_radii"] = each
     rows, warnings = joined(new, answers), warnings + row_warnings(new)
-    return {
-        "norm": threat.norm,
-        "radius": threat.radius if abstain else None,
-        "units": unit_name(threat.scale, scale_source),
-        "predictions": rows,
-        "box": threat.record()["box"],
-        "warnings": warnings,
-    }
+    return about | {"predictions": rows, "warnings": warnings}
 
 
 def _check_box(new: Unlabelled, threat: Threat) -> None:

@@ -18,8 +18,9 @@ from margrave.runs.folder import RunFolder
 from margrave.runs.judgement import Case, summary
 from margrave.runs.rechecking import Rechecker
 from margrave.runs.results import Results
+from margrave.smoothing.record import SmoothedCertificate
 
-Reported = Audit | Certificate | Run | str | os.PathLike[str]
+Reported = Audit | Certificate | SmoothedCertificate | Run | str | os.PathLike[str]
 
 
 def report(results: Reported | Sequence[Reported], path: str | os.PathLike[str]) -> Path:
@@ -59,6 +60,8 @@ def _entries(result: object, number: str) -> list[Entry]:
         return [Entry(f"Audit{number}", None, [], certificate, result.record(), {})]
     if isinstance(result, Certificate):
         return [Entry(f"Certificate{number}", None, [], result.record(), None, {})]
+    if isinstance(result, SmoothedCertificate):
+        return [Entry(f"Smoothed certificate{number}", smoothed=result.record())]
     if isinstance(result, Run):
         if result.folder is None:
             return [Entry(f"Training{number}", None, result.history, None, None, {})]
@@ -103,6 +106,7 @@ def _folder_entries(results: Results) -> list[Entry]:
     others = [case for case in results.cases() if case != lead and case.status != "outdated"]
     for case in sorted(others, key=lambda case: case.status != "current"):
         title = f"{name} on {Path(case.data or 'other data').name}, {case.norm} {case.radius:.4g}"
+        title += f", smoothed with σ {case.sigma:g}" if case.sigma else ""
         entries.append(_case_entry(results, case, title))
     return entries
 
@@ -117,6 +121,8 @@ def _case_entry(results: Results, case: Case, title: str) -> Entry:
         title,
         certificate=records.get("certificate"),
         audit=records.get("audit"),
+        smoothed=records.get("smoothed_certificate"),
+        smoothed_audit=records.get("smoothed_audit"),
         analyses=analyses if has_analyses else {},
         summary=summary(best),
         judgements=[each.entry() for each in results.of_case(case)],

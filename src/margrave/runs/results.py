@@ -16,6 +16,7 @@ from margrave.core.files import read_json, write_json
 from margrave.core.settings import naming_damage
 from margrave.runs.folder import RunFolder
 from margrave.runs.judgement import Case, Judgement, Kind, summary, threat_identity
+from margrave.smoothing import record as smoothed
 from margrave.threats.threat import Threat
 
 VERSION = 2
@@ -68,6 +69,7 @@ class Results:
         """Return a judgement example by example, after checking that the index describes it."""
         path = self.path(judgement)
         newest = audits.VERSION if judgement.kind == "audit" else certificates.VERSION
+        newest = smoothed.VERSION if judgement.case.sigma else newest
         record = read_json(path, version=newest)
         figures = judgement.figures.model_dump(exclude_none=True)
         expected = {key: value for key, value in figures.items() if key.endswith("_accuracy")}
@@ -94,19 +96,20 @@ class Results:
     def leading_case(self) -> Case | None:
         """Return the case that the folder's name stands for, a current one if there is one.
 
-        For a run that is its own data under its own threat. A folder that holds only judgements
-        has no data of its own, and leads with the case that is most like its first.
+        For a run that is its own data under its own threat, smoothed only if it was trained so.
+        A folder that holds only judgements leads with the case that is most like its first.
         """
         facts = self.folder.facts()
         threat, cases = Threat.from_record(facts["threat"]), self.cases()
         if "judged" in facts:
             first = threat.norm, threat.radius
-            cases.sort(key=lambda c: ((c.norm, c.radius) != first, not c.own_data))
+            cases.sort(key=lambda c: ((c.norm, c.radius) != first, not c.own_data, bool(c.sigma)))
         else:
             own = (threat_identity(threat), None)
             cases = [
                 c for c in cases[::-1] if c.own_data and self.of_case(c)[0].threat_identity in own
             ]
+            cases = [case for case in cases if case.sigma == facts.get("sigma")]
         shown = [case for case in cases if case.status != "outdated"]
         return min(shown, key=lambda case: case.status != "current", default=None)
 
@@ -131,7 +134,8 @@ def case_folder(folder: RunFolder, case: Case) -> Path:
 
 
 def _named(case: Case) -> str:
-    return f"{case.data} at {case.norm} radius {case.radius:.4g}"
+    smoothing = f", smoothed with sigma {case.sigma:g}" if case.sigma else ""
+    return f"{case.data} at {case.norm} radius {case.radius:.4g}{smoothing}"
 
 
 def _with_own_case(results: Results, headline: Mapping[str, Any]) -> Results:

@@ -23,7 +23,10 @@ from margrave.runs.folder import RunFolder
 from margrave.threats.threat import Threat
 
 # These change nothing that is trained, so a resumed run may differ in them.
-_FREE_KEYS = ("certify.", "audit.", "train.checkpoint_seconds", "train.tensorboard", "data.guessed")
+_FREE_KEYS = (
+    *("certify.", "audit.", "train.checkpoint_seconds", "train.tensorboard", "data.guessed"),
+    *("smoothing.alpha", "smoothing.max_draws", "smoothing.draws", "smoothing.seed"),
+)
 # These only say where something is. Its content is compared in their place.
 PATH_KEYS = ("data.source", "data.generated.source", "train.init", ".teacher")
 _PARTS = {

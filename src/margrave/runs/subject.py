@@ -57,6 +57,7 @@ class Subject:
     framing: Framing | None = None
     folder: RunFolder | None = None
     reopen: Callable[[tuple[int, ...]], nn.Module] | None = None
+    sigma: float | None = None
 
     @property
     def own_data(self) -> dict[str, Any]:
@@ -244,6 +245,7 @@ def _of_run(name: str, model: nn.Module, folder: RunFolder) -> Subject:
         features=tuple(facts["features"] or ()) or None,
         training=Training(source, data["options"], shape, scale, True, seen),
         own_scale_source=facts["scale_source"],
+        sigma=facts.get("sigma"),
     )
 
 

@@ -120,7 +120,10 @@ def prepared(
     threat = building.build_threat(recipe, data)
     model = building.build_model(recipe, data, load).to(where)
     data.test.check_labels(len(data.classes))
-    objective = building.build_objective(recipe, model, threat, lambda run: load(run).to(where))
+    sigma = building.build_sigma(recipe, data)
+    objective = building.build_objective(
+        recipe, model, threat, lambda run: load(run).to(where), sigma
+    )
     optimizer = building.build_optimizer(recipe, model)
     trainer = Trainer(
         model, data, threat, objective, optimizer, recipe.train, recipe.data.augment, generated

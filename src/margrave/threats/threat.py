@@ -121,6 +121,11 @@ class Threat:
         object.__setattr__(other, "radius", _checked_radius(radius))
         return other
 
+    def without_box(self) -> "Threat":
+        other = copy(self)
+        object.__setattr__(other, "box", None)
+        return other
+
     def limits(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """Return the ends of the box in the type and device of ``like``; infinite if none."""
         low, high = self.box or (-math.inf, math.inf)

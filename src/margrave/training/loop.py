@@ -88,7 +88,8 @@ class Trainer:
     def _criterion(self) -> str:
         select, estimated = self.settings.select, self.objective.estimator is not None
         if select == "auto":
-            if not self.validation:
+            # One noisy pass, or an attack on it, says too little of the vote to choose an epoch.
+            if not self.validation or self.objective.sigma:
                 return "last"
             return "attacked" if self.objective.adversary else "estimated" if estimated else "last"
         if select != "last" and not self.validation:
@@ -224,7 +225,8 @@ class Trainer:
                 buffer.copy_(values)
         if not self.validation:
             return {}
-        attacks = self.objective.adversary is not None or self.select == "attacked"
+        sigma = self.objective.sigma
+        attacks = (self.objective.adversary is not None and not sigma) or self.select == "attacked"
         return validate(
             self.model,
             self.validation,
@@ -232,6 +234,7 @@ class Trainer:
             batch_size=-(-self.settings.batch_size // self.settings.accumulate),
             estimator=self.objective.estimator,
             attacked_examples=self.settings.attacked_examples if attacks else 0,
+            sigma=sigma,
         )
 
     def _is_finite(self) -> bool:

@@ -12,6 +12,7 @@ from margrave.core.evaluation import judging, logits_of, to_model
 from margrave.core.outputs import unsquashed_logits
 from margrave.data.split import Split
 from margrave.estimates import Estimator
+from margrave.objectives.noise import gaussian
 from margrave.threats.threat import Threat
 
 # Never the training adversary: one that stops early would flatter the model.
@@ -26,6 +27,7 @@ def validate(
     batch_size: int,
     estimator: Estimator | None,
     attacked_examples: int,
+    sigma: float | None = None,
 ) -> dict[str, float]:
     """Return the clean accuracy, and the estimated and attacked ones where they are asked for."""
     generator, attack = Generator().manual_seed(0), suited(threat, FULL_ATTACK)
@@ -41,11 +43,18 @@ def validate(
         with torch.no_grad():
             return ((logits_of(model, inputs).argmax(1) == labels) & ~broken)[None]
 
+    def noisy(inputs: Tensor, labels: Tensor) -> Tensor:
+        noise = gaussian(inputs, threat, sigma or 0, 1, generator)[0]
+        with torch.no_grad():
+            return (logits_of(model, (inputs + noise).to(inputs.dtype)).argmax(1) == labels)[None]
+
     with judging(model):
         with torch.no_grad():
             estimate = estimator(advance=False) if estimator else None
         clean, estimated = _shares(model, split, batch_size, clean_and_estimated, 2)
         scores = {"clean": clean} | ({"estimated": estimated} if estimate else {})
+        if sigma:
+            (scores["noisy"],) = _shares(model, split, batch_size, noisy, 1)
         if attacked_examples:
             sample = split.sample(attacked_examples)
             (scores["attacked"],) = _shares(model, sample, batch_size, survives, 1)

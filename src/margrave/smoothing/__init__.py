@@ -1,0 +1,1 @@
+"""Randomised smoothing (Cohen et al., 2019): guarantees that hold with a stated probability."""
