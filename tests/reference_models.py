@@ -1,5 +1,6 @@
 """Architectures of the third-party checkpoints under MARGRAVE_TEST_DATA/models."""
 
+import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
@@ -68,3 +69,12 @@ def reference_model(real_data, name):
     model = build()
     model.load_state_dict(load_file(real_data / "models" / f"{name}.safetensors"))
     return (nn.Sequential(Standardise(*statistics), model) if statistics else model).eval()
+
+
+def two_unit_network():
+    """ReLU(x₁ - x₂ + 0.2) and ReLU(x₁ + x₂ - 0.5), then the logits 2h₁ + h₂ and h₁ + 0.4."""
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2)).double()
+    values = [[1, -1], [1, 1]], [0.2, -0.5], [[2, 1], [1, 0]], [0, 0.4]
+    for parameter, given in zip(model.parameters(), values, strict=True):
+        parameter.data.copy_(torch.tensor(given, dtype=torch.float64))
+    return model

@@ -160,8 +160,8 @@ def test_local_bounds_add_to_the_global_one(ordinary, threat):
         mg.certify(model, examples, threat, effort=each)
         for each in ("quick", "default", "complete")
     )
-    assert set(quick.method) <= {"global", "none"}
-    assert quick.certified_accuracy == default.global_certified_accuracy
+    assert set(quick.method) <= {"global", "interval", "none"}
+    assert quick.global_certified_accuracy == default.global_certified_accuracy
     assert quick.certified_accuracy < default.certified_accuracy <= complete.certified_accuracy
     assert (default.radii[default.certified] >= threat.radius).all()
     assert torch.equal(default.certified, ~default.open_classes.any(1))

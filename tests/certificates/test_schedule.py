@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import margrave as mg
+from margrave.certificates.intervals import IntervalStage
 from margrave.certificates.prove import prove
 from margrave.certificates.schedule import STAGES, Stage
 from margrave.data.split import as_split
@@ -51,6 +52,7 @@ def case():
 def test_a_new_verifier_joins_the_cascade(case, judge, monkeypatch):
     (model, examples, robust), verifier = case, Corners()
     monkeypatch.setitem(STAGES, "default", (Stage(verifier),))
+    monkeypatch.setattr(IntervalStage, "run", lambda *_: None)  # It too is exact on this model.
     result = judge(model, examples, THREAT)
     method = getattr(result, "certificate", result).method
     assert torch.equal(result.certified, robust) and set(method) == {"global", "corners", "none"}

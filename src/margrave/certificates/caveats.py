@@ -19,7 +19,7 @@ def vacuous_bound(prover: Prover, bound: Bound, best: float) -> str:
     factors = ", ".join(f"{entry.layer} ({entry.norm:.3g})" for entry in largest)
     advice = ["train or fine-tune with the CRM term, or use orthogonal layers (bronet)"]
     if prover.effort == "quick":
-        advice.append('use effort "default", which adds local bounds')
+        advice.append('use effort "default", which adds tighter local bounds')
     if prover.level == 2:
         advice.append("use level 1 or a float64 model")
     return (

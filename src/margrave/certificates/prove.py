@@ -28,6 +28,7 @@ from margrave.core.progress import progress
 from margrave.data.identity import examples_identity
 from margrave.data.seen import seen_warnings
 from margrave.data.split import Split, as_split
+from margrave.proofs.interval import IntervalBounds
 from margrave.proofs.lipschitz.bound import bound_of
 from margrave.threats.threat import Effort, Threat, check_threat
 
@@ -42,7 +43,7 @@ def certify(
 ) -> Certificate:
     """Prove which answers of ``model`` hold under ``threat``, or raise UnboundedError.
 
-    "quick" uses the global Lipschitz bound alone; "default" and "complete" add local bounds.
+    "quick" uses the global Lipschitz bound and intervals; "default" and "complete" tighter bounds.
     At ``level`` 1 the claim is about the stored weights in exact arithmetic. Level 2 also
     subtracts the worst rounding of the model's own float types.
 
@@ -108,7 +109,11 @@ def prove(
         )
         schedule = Schedule(prover, split, certificate)
         schedule.give_up(~finite)
-        return schedule.run(steps if threat.radius else ())
+        proved = schedule.run(steps if threat.radius else ())
+        if proved.vacuous and IntervalBounds.name in proved.method:
+            # The first warning advises a smaller Lipschitz bound, which intervals do not need.
+            return replace(proved, warnings=proved.warnings[1:])
+        return proved
 
 
 def _globally(prover: Prover, split: Split, labelled: bool) -> tuple[Certificate, Tensor]:

@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from margrave.certificates.intervals import IntervalStage
 from margrave.certificates.radii import ENTRIES_AT_ONCE, Prover
 from margrave.certificates.record import UNPROVED, Certificate
 from margrave.core import collectives
@@ -80,9 +81,9 @@ STAGES: dict[Effort, tuple[Stage, ...]] = {
 
 
 def steps_for(effort: Effort, attack: Step) -> list[Step]:
-    """Put a short attack first, so that no verifier is spent on an example that it breaks."""
+    """Run intervals, then a short attack: no costly verifier is spent on what it breaks."""
     check_effort(effort)
-    return [attack, *STAGES[effort]] if STAGES[effort] else []
+    return [IntervalStage(), *((attack, *STAGES[effort]) if STAGES[effort] else ())]
 
 
 class Schedule:

@@ -1,0 +1,73 @@
+"""The first step of every schedule: intervals, which cost less than any attack."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from margrave.core import collectives
+from margrave.core.devices import in_smaller_batches
+from margrave.core.progress import progress
+from margrave.proofs.domain import Domain
+from margrave.proofs.interval import IntervalBounds
+from margrave.proofs.property import Property
+from margrave.proofs.verifier import Query
+
+if TYPE_CHECKING:
+    from margrave.certificates.schedule import Schedule
+
+# The PILOT most promising examples go first, with as many from all over the rest. If intervals
+# take HOPELESS times the margin from each, as on most l2 networks, the others are not tried.
+PILOT, HOPELESS = 8, 30.0
+
+
+class IntervalStage:
+    """Bounds every open example. The classes that it closes stay closed for later verifiers."""
+
+    def run(self, schedule: "Schedule") -> None:
+        order = schedule.certificate.radii.argsort(descending=True, stable=True)
+        rows = order[(schedule.hopeful & schedule.open_classes.any(1))[order]]
+        first = torch.zeros(len(rows), dtype=torch.bool)
+        first[:PILOT] = first[PILOT :: max(1, len(rows) // PILOT)] = True
+        promising = self._verify(schedule, rows[first], pilot=True)
+        if promising or schedule.certificate.effort == "complete":
+            self._verify(schedule, rows[~first], pilot=False)
+
+    def _verify(self, schedule: "Schedule", rows: Tensor, *, pilot: bool) -> bool:
+        """Record what is proved. Of a ``pilot``, tell whether any example was not hopeless."""
+        if not len(rows):
+            return False
+        # A node holds a centre, a radius and two ends, where the global bound holds one value.
+        size = max(1, schedule.prover.batch_size // 4)
+        batches = collectives.share(-(-len(rows) // size))
+        mine = rows[batches.start * size : batches.stop * size]
+        near = torch.zeros(len(mine), dtype=torch.bool)
+
+        def work(part: slice) -> int:
+            batch = mine[part]
+            query = _query(schedule, batch)
+            verdicts = IntervalBounds().verify(query)
+            schedule.open_classes[batch] = query.wanted & ~verdicts.proved
+            if pilot:
+                logits = schedule.prover.graph(query.domain.anchor).flatten(1)
+                margins = logits.gather(1, schedule.certificate.labels[batch, None]) - logits
+                near[part] = ((verdicts.lower > (1 - HOPELESS) * margins) | ~query.wanted).all(1)
+            return len(batch)
+
+        with torch.no_grad(), progress("Intervals", len(mine)) as advance:
+            for done in in_smaller_batches(work, len(mine), size):
+                advance(done)
+        if collectives.world_size() > 1:
+            for theirs, still_open in collectives.gather((mine, schedule.open_classes[mine])):
+                schedule.open_classes[theirs] = still_open
+        for row in rows[~schedule.open_classes.any(1)[rows]].tolist():
+            schedule.method[row] = IntervalBounds.name
+        return any(collectives.gather(bool(near.any())))
+
+
+def _query(schedule: "Schedule", batch: Tensor) -> Query:
+    prover, inputs = schedule.prover, schedule.inputs(batch)
+    labels, allowance = schedule.certificate.labels[batch], prover.allowance_at(inputs)
+    robust = Property.robustness(labels, prover.classes, allowance)
+    domain = Domain.around(inputs, prover.threat)
+    return Query(schedule.bounds, domain, robust, schedule.open_classes[batch])
