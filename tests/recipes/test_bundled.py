@@ -55,3 +55,16 @@ def test_the_bro_papers_recipes_take_steps_at_a_small_width(tmp_path, name, side
 def test_the_condlr_papers_recipes_have_the_settings_of_its_authors_code(name, momentum):
     options = read_recipe(name).optimizer.options
     assert (options["centre"], options["momentum"]) == ("mean", momentum)
+
+
+@pytest.mark.filterwarnings("ignore:The network collapsed")
+@pytest.mark.parametrize("name", [name for name in bundled_recipes() if "-linf" in name])
+def test_the_interval_recipes_take_steps(tmp_path, name):
+    shape = (1 if "mnist" in name else 3, 4, 4)
+    images = np.random.default_rng(0).integers(256, size=(30, *shape), dtype=np.uint8)
+    np.savez(tmp_path / "images.npz", x=images, y=np.arange(30) % 2)
+    overrides = {"data.source": str(tmp_path / "images.npz"), "data.validation": 0.1}
+    overrides |= {"train.epochs": 2, "train.batch_size": 8, "train.limit": 16}
+    first, last = train_recipe(read_recipe(name, overrides), None).history
+    assert math.isfinite(last["loss"]) and first["loss"] != last["loss"]
+    assert last["radius"] >= read_recipe(name).threat.radius and 0 < last["units_active"] < 1

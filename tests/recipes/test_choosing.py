@@ -44,3 +44,33 @@ def test_the_chosen_recipe_learns_an_easy_problem(tmp_path, shape, spread, units
 def test_data_with_nothing_to_learn_are_refused(tmp_path):
     with pytest.raises(InputError, match="two or more classes"):
         choose_recipe(two_clouds(tmp_path, (4,), spread=1, test=1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "spread", "radius"),
+    [((4,), np.array([1e-3, 1, 50, 1e4]), 0.1), ((3, 2, 6), 1, 2 / 255)],
+)
+def test_linf_picks_interval_training(tmp_path, shape, spread, radius):
+    data = two_clouds(tmp_path, shape, spread=spread)
+    values, sentence = choose_recipe(data, {"threat.norm": "linf", "train.epochs": 20})
+    assert "ibp-net, the ibp + fit loss" in sentence
+    model = mg.load(train_recipe(checked_recipe(values), tmp_path / "run").folder)
+    threat = mg.Threat("linf", values["threat"]["radius"], box=data.box, scale=data.scale)
+    assert threat.radius == pytest.approx(radius)
+    assert mg.certify(model, data.test, threat, effort="quick").certified_accuracy == 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "model", "terms"),
+    [
+        ({"objective.terms.sabr.size": 0.2}, "ibp-net", ["sabr"]),
+        ({"model.widths": [8], "objective.terms.fit.weight": 1}, "ibp-net", ["ibp", "fit"]),
+        ({"model.dense_width": 8}, "bronet", ["logit_annealing"]),
+        ({"model.name": "mlp", "objective.adversary.name": "pgd"}, "mlp", []),
+    ],
+)
+def test_under_linf_the_users_own_model_and_loss_stand(tmp_path, overrides, model, terms):
+    data = two_clouds(tmp_path, (4,), spread=1)
+    recipe = checked_recipe(choose_recipe(data, {"threat.norm": "linf", **overrides})[0])
+    assert (recipe.model.name, list(recipe.objective.terms)) == (model, terms)
+    assert (recipe.objective.adversary is None) == (terms not in ([], ["sabr"]))

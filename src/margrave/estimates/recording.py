@@ -7,6 +7,7 @@ that describe themselves, so it watches one forward pass instead.
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,8 +67,9 @@ class Call:
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
-    def repeat(self, value_of: Callable[[Any], Tensor]) -> Tensor:
-        args, kwargs = tree_map_only((Call, Stored), value_of, (self.args, self.kwargs))
+    def repeat(self, value_of: Callable[[Any], Tensor], kinds: Any = None) -> Tensor:
+        """Call the function again. ``value_of`` replaces stand-ins, or all of the ``kinds``."""
+        args, kwargs = tree_map_only(kinds or (Call, Stored), value_of, (self.args, self.kwargs))
         if self.in_place:
             args = (args[0].clone(), *args[1:])
         result = self.function(*args, **kwargs)
@@ -96,12 +98,21 @@ class Weights:
         return self._values[argument]
 
 
+Mark = Callable[[nn.Module], str | None]
+
+
+def own_mark(module: nn.Module) -> str | None:
+    """Return what a module says of itself, if anything."""
+    return next((k for k in ("nonexpansive", "affine_map") if getattr(module, k, False)), None)
+
+
 def record(
-    model: nn.Module, input_shape: tuple[int, ...]
+    model: nn.Module, input_shape: tuple[int, ...], mark: Mark = own_mark
 ) -> tuple[list[Call], Call, list[tuple[str, str]]]:
     """Watch one pass in evaluation mode. The model is left as it was.
 
     Return the input and the calls that depend on it, the logits' call, and what could not be kept.
+    A module to which ``mark`` gives a name is one call of that name.
     """
     recorder = _Recorder(model)
     probe = to_model(torch.zeros(PROBE_BATCH, *input_shape), model)
@@ -109,13 +120,13 @@ def record(
     with judging(model), torch.no_grad(), ExitStack() as hooks:
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                recorder.watch(name, module, hooks)
+                recorder.watch(name, module, mark(module), hooks)
         with explaining_failure(model, probe), recorder:
             logits = unsquashed_logits(model, probe)
     output = recorder.stand_in(logits)
     if not varies(output):
         raise InputError(
-            "Cannot estimate this model's Lipschitz constant: its logits do not come from its "
+            "Cannot estimate how this model's logits change: they do not come from its "
             "input by plain PyTorch calls. Pass the eager module, not a scripted one."
         )
     return recorder.calls, output, recorder.problems
@@ -137,17 +148,15 @@ class _Recorder(TorchFunctionMode):
             for name, tensor in tensors(recurse=False)
         }
 
-    def watch(self, name: str, module: nn.Module, hooks: ExitStack) -> None:
-        kinds = [kind for kind in ("nonexpansive", "affine_map") if getattr(module, kind, False)]
-
+    def watch(self, name: str, module: nn.Module, kind: str | None, hooks: ExitStack) -> None:
         def enter(_: nn.Module, args: tuple[Any, ...]) -> None:
             self._places.append(name or "the model")
-            if kinds and self._black_box is None and len(args) == 1:
+            if kind and self._black_box is None and len(args) == 1:
                 self._black_box = module
 
         def leave(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-            if self._black_box is module:
-                self._note(kinds[0], module, (self.stand_in(args[0]),), {}, output)
+            if kind and self._black_box is module:
+                self._note(kind, module, (self.stand_in(args[0]),), {}, output)
                 self._black_box = None
             self._places.pop()
 
@@ -210,31 +219,35 @@ def _as_one_call(call: Call) -> Call:
     operands = call.operands
     if call.name == "log" and [each.name for each in operands] == ["softmax"]:
         return replace(operands[0], name="log_softmax")
-    if call.name in _PRODUCTS and len(operands) == 2 and (found := _gate_slopes(call)):
-        return replace(call, name="gated", args=found[:1], kwargs={"slopes": found[1]})
+    if call.name in _PRODUCTS and len(operands) == 2 and (found := _gate(call)):
+        return replace(call, name="gated", args=found[:1], kwargs=found[1])
     return call
 
 
-def _gate_slopes(product: Call) -> tuple[Call, tuple[float, float]] | None:
-    """If ``product`` is ``x * gate(x)``, return x and the slopes, measured on a grid."""
+def _gate(product: Call) -> tuple[Call, dict[str, Any]] | None:
+    """If ``product`` is ``x * gate(x)``, return x and the curve's facts, measured on a grid."""
     for x in product.operands:
         for _ in range(_LONGEST_GATE):
-            values = _on_grid(product, x, _LONGEST_GATE)
+            function = partial(_evaluated, product, x, _LONGEST_GATE)
+            values = function(_GRID)
             if values is not None:
                 slopes = values.diff() / _GRID.diff()
                 # The slopes of a true product, such as x * x, still grow at the grid's ends.
                 settled = (slopes[[0, -1]] - slopes[[100, -101]]).abs().max() < 1e-6
-                return (x, (float(slopes.min()), float(slopes.max()))) if settled else None
+                turns = tuple(_GRID[1:-1][slopes[:-1] * slopes[1:] < -1e-16].tolist())
+                ends = float(slopes.min()), float(slopes.max())
+                facts = {"slopes": ends, "turns": turns, "function": function}
+                return (x, facts) if settled else None
             if x.name not in _PRODUCTS or len(x.operands) != 1:
                 break
             (x,) = x.operands
     return None
 
 
-def _on_grid(call: Any, x: Call, depth: int) -> Tensor | None:
-    """Return ``call`` along the grid, if it is a fixed function of each entry of x."""
+def _evaluated(call: Any, x: Call, depth: int, points: Tensor) -> Tensor | None:
+    """Return ``call`` where x is ``points``, if it is a fixed function of each entry of x."""
     if call is x:
-        return _GRID.clone()
+        return points.clone()
     if not (depth and varies(call) and call.name in _GATE_PARTS and call.shape == x.shape):
         return None
     parts = [
@@ -244,5 +257,5 @@ def _on_grid(call: Any, x: Call, depth: int) -> Tensor | None:
     ]
     if any(isinstance(each, Tensor) and (each.ndim or not each.is_cpu) for each in parts):
         return None
-    values = {each: _on_grid(each, x, depth - 1) for each in parts if not isinstance(each, Tensor)}
+    values = {p: _evaluated(p, x, depth - 1, points) for p in parts if not isinstance(p, Tensor)}
     return None if any(each is None for each in values.values()) else call.repeat(values.get)

@@ -5,6 +5,7 @@ from margrave.objectives.consistency import Consistency
 from margrave.objectives.crm import CRM
 from margrave.objectives.distillation import IAD
 from margrave.objectives.fit import Fit, LogitAnnealing
+from margrave.objectives.intervals import IBP, MTLIBP, SABR
 from margrave.objectives.linearity import LLR
 from margrave.objectives.logit_penalties import LogitPairing, LogitSqueezing
 from margrave.objectives.margins import CertificateRegularisation, GloRo
@@ -16,8 +17,11 @@ __all__ = [
     "CRM",
     "GAT",
     "IAD",
+    "IBP",
     "LLR",
     "MART",
+    "MTLIBP",
+    "SABR",
     "TRADES",
     "CertificateRegularisation",
     "Consistency",

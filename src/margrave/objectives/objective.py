@@ -18,6 +18,7 @@ from margrave.core.errors import InputError, warn
 from margrave.core.evaluation import judging
 from margrave.core.settings import checked
 from margrave.estimates import Estimate, Estimator
+from margrave.estimates.intervals import IntervalNetwork
 from margrave.layers.base import Constrained
 from margrave.objectives.fit import Fit
 from margrave.objectives.noise import Noise, gaussian
@@ -61,6 +62,7 @@ class Objective:
         self._copies = _copies([*self.terms.values(), adversary], sigma)
         self.logs: dict[str, Tensor | float] = {}
         self.estimator: Estimator | None = None
+        self.intervals: IntervalNetwork | None = None
         self._model: nn.Module | None = None
         for name, term in self.terms.items():
             if adversary is None and getattr(term, "wants_adversary", False):
@@ -83,6 +85,7 @@ class Objective:
         step = Step(model, inputs[:2], labels[:2], threat, end)
         with judging(model):
             self._total(step)
+        self.intervals = step.intervals
         self.load_state_dict(untouched)
         if self.adversary is not None and "attack_steps" not in step.logs:
             raise InputError(
@@ -105,7 +108,7 @@ class Objective:
             self.prepare(getattr(model, "_orig_mod", model), inputs, labels, threat)
         generator = generator or torch.default_generator
         step = Step(model, inputs, labels, threat, progress or Progress(), generator)
-        step.mixed_targets = mixed_targets
+        step.mixed_targets, step.intervals = mixed_targets, self.intervals
         with weights_for_one_step():
             return self._total(step)
 

@@ -14,6 +14,8 @@ from margrave.core.errors import InputError
 from margrave.core.outputs import unsquashed_logits
 from margrave.core.registry import Registry
 from margrave.estimates import Estimate
+from margrave.estimates.interval_rules import Statistics
+from margrave.estimates.intervals import IntervalNetwork
 from margrave.objectives.noise import Noise
 from margrave.threats.threat import Threat
 
@@ -28,6 +30,8 @@ class Progress:
     steps: int = 1
     # False for the later batches of one accumulated optimizer step.
     first_batch: bool = True
+    # The share of its final value that ``train.ramp`` allows the radius by now.
+    ramp: float = 1.0
 
     @property
     def fraction(self) -> float:
@@ -55,14 +59,33 @@ class Step:
     mixed_targets: Tensor | None = None
     logs: dict[str, Tensor | float] = field(default_factory=dict)
     noise: Noise | None = None
+    intervals: IntervalNetwork | None = None
 
     @property
     def targets(self) -> Tensor:
         return self.labels if self.mixed_targets is None else self.mixed_targets
 
     @cached_property
+    def _clean_pass(self) -> tuple[Tensor, Statistics]:
+        if self.intervals:
+            return self.intervals.clean_pass(self.inputs)
+        return unsquashed_logits(self.model, self.inputs), {}
+
+    @cached_property
     def logits(self) -> Tensor:
-        return unsquashed_logits(self.model, self.inputs)
+        return self._clean_pass[0]
+
+    @property
+    def statistics(self) -> Statistics:
+        """What BatchNorm measured on the clean batch, for intervals to use too."""
+        return self._clean_pass[1]
+
+    @property
+    def interval_network(self) -> IntervalNetwork:
+        """Differentiable intervals. Once a rehearsal has asked for them, every step has them."""
+        if self.intervals is None:
+            self.intervals = IntervalNetwork(self.model, tuple(self.inputs.shape[1:]))
+        return self.intervals
 
     @cached_property
     def adversarial_inputs(self) -> Tensor:

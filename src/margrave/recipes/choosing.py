@@ -1,4 +1,4 @@
-"""A recipe for data that come without one: a small BRONet, sized by what the data are."""
+"""A recipe for data that come without one: for l2 a small BRONet, sized by what the data are."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 from margrave.core.errors import InputError
 from margrave.data.loading import moments, recipe_options
 from margrave.data.split import Data
+from margrave.recipes.choosing_intervals import LENGTH, for_intervals, wants_intervals
 from margrave.recipes.overrides import UNSET, flattened, overridden
 from margrave.recipes.reading import checked_recipe, foreign_options, terms_of
 from margrave.recipes.schema import VERSION, Recipe
@@ -51,6 +52,8 @@ def choose_recipe(
         "train": train,
     }
     given = dict(overrides or {})
+    if not start and wants_intervals(flat := flattened(given)):
+        tables = for_intervals(tables | {"train": _schedule(data, *LENGTH)}, data, flat, is_image)
     dropped = _unsuited(tables, given, start)
     tables = overridden(overridden(tables, dict.fromkeys(dropped, UNSET)), given)
     return tables, _sentence(checked_recipe(tables), data, is_image)

@@ -11,7 +11,7 @@ from margrave.reporting.drawing import ATTACKED, CERTIFIED, CLEAN, PALETTE, plot
 from margrave.reporting.entry import Entry, Record
 
 # Per-layer series, whose names hold a slash, belong to the sections of their analyses.
-NOT_DRAWN = {"epoch", "seconds", "cpu_seconds"}
+NOT_DRAWN = {"epoch", "seconds", "cpu_seconds", "commonest_answer"}
 TITLES = {"lr": "learning rate", "radius": "training radius", "tau": "τ"}
 
 
@@ -58,13 +58,15 @@ def comparison_plot(entries: Sequence[Entry]) -> Markup:
 
 
 def training_plot(history: Sequence[Record]) -> Markup:
-    """Draw losses together, validation accuracies together, and other series that vary alone."""
-    panels: dict[str, list[str]] = {"loss": [], "validation accuracy": []}
+    """Draw losses, validation accuracies and units in a panel each, and other series alone."""
+    panels: dict[str, list[str]] = {"loss": [], "validation accuracy": [], "ReLU units": []}
     for key in dict.fromkeys(key for row in history for key in row):
         if key == "loss" or key.startswith("loss_"):
             panels["loss"].append(key)
         elif key.startswith("validation_") and key.endswith("_accuracy"):
             panels["validation accuracy"].append(key)
+        elif key.startswith("units_"):
+            panels["ReLU units"].append(key)
         elif (
             key not in NOT_DRAWN and "/" not in key and len({str(r.get(key)) for r in history}) > 1
         ):
@@ -78,13 +80,13 @@ def training_plot(history: Sequence[Record]) -> Markup:
         for axes, (title, keys) in zip(drawn.axes, panels.items(), strict=True):
             for key in keys:
                 points = [(r["epoch"], float(r[key])) for r in history if r.get(key) is not None]
-                name = key.removeprefix("loss_").removeprefix("validation_")
+                name = key.removeprefix("loss_").removeprefix("validation_").removeprefix("units_")
                 name = "total" if key == "loss" else name.removesuffix("_accuracy")
                 marker = "o" if len(points) < 8 else ""
                 axes.plot(*zip(*points, strict=True), marker=marker, markersize=3, label=name)
             axes.set(title=title, xlabel="epoch")
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-            if title == "validation accuracy":
+            if title in ("validation accuracy", "ReLU units"):
                 axes.yaxis.set_major_formatter(PercentFormatter(1))
             if len(keys) > 1 or title == "validation accuracy":
                 axes.legend()

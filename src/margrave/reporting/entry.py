@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from margrave.analysis.collapse import collapse_warning, unit_shares
 from margrave.auditing.intervals import confidence_interval
 from margrave.threats.threat import box_name, unit_name
 
@@ -76,7 +77,12 @@ class Entry:
     def warnings(self) -> list[str]:
         records = filter(None, (self.summary, self.audit, self.certificate, self.smoothed))
         found = (text for record in records for text in record["warnings"])
-        return list(dict.fromkeys([*self.caveats, *found]))
+        collapse = filter(None, map(collapse_warning, self.history[-1:]))
+        return list(dict.fromkeys([*self.caveats, *collapse, *found]))
+
+    @property
+    def unit_shares(self) -> str | None:
+        return unit_shares(self.history[-1]) if self.history else None
 
     def accuracy(self, kind: str) -> Accuracy | None:
         """Return an accuracy from the certificate if it has it, as results.json does."""

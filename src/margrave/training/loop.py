@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from margrave.analysis.collapse import collapse_warning, unit_shares
 from margrave.core import collectives
 from margrave.core.devices import is_out_of_memory, own_random_state
-from margrave.core.errors import InputError, MargraveError
+from margrave.core.errors import InputError, MargraveError, warn
 from margrave.core.evaluation import count_classes, to_model
 from margrave.core.extras import require
 from margrave.core.interrupts import Interrupted, deferred_signals
@@ -83,10 +84,13 @@ class Trainer:
         self.steps = settings.epochs * self.batches.per_epoch
         self.select = self._criterion()
         self.stepper = Stepper(model, objective, optimizer, self.batches, settings)
-        self.position = Position()
+        self.position, self._warned = Position(), False
 
     def _criterion(self) -> str:
-        select, estimated = self.settings.select, self.objective.estimator is not None
+        select, estimated = (
+            self.settings.select,
+            bool(self.objective.estimator or self.objective.intervals),
+        )
         if select == "auto":
             # One noisy pass, or an attack on it, says too little of the vote to choose an epoch.
             if not self.validation or self.objective.sigma:
@@ -95,7 +99,9 @@ class Trainer:
         if select != "last" and not self.validation:
             raise InputError(f"select={select!r} needs validation examples, and there are none.")
         if select == "estimated" and not estimated:
-            raise InputError('select="estimated" needs a term that uses a Lipschitz estimate.')
+            raise InputError(
+                'select="estimated" needs a term that uses a Lipschitz estimate or intervals.'
+            )
         return select
 
     def fit(self, checkpoints: Checkpoints | None, after_epoch: Callable[[History], None]) -> None:
@@ -164,7 +170,8 @@ class Trainer:
                     raise Interrupted(signal)
 
     def _progress(self, step: int) -> Progress:
-        return Progress(step // self.batches.per_epoch, self.settings.epochs, step, self.steps)
+        epoch, ramp = step // self.batches.per_epoch, self.settings.ramp_factor(step / self.steps)
+        return Progress(epoch, self.settings.epochs, step, self.steps, ramp=ramp)
 
     def _step(self) -> None:
         position, clocks = self.position, _clocks()
@@ -208,13 +215,21 @@ class Trainer:
         position.history.append(collectives.on_main(lambda: row))
         position.sums, position.counts = {}, {}
         score = scores.get(f"validation_{self.select}_accuracy")
-        if score is not None and score >= position.best_score:
+        if score is not None and score >= position.best_score and now.ramp == 1:
             position.best_score, position.best_epoch = score, now.epoch + 1
             weights = self.model.state_dict()
             position.best_weights = {
                 name: each.to("cpu", copy=True) for name, each in weights.items()
             }
         note(_epoch_line(position.history[-1], self.settings.epochs))
+        # A young network may give one answer for a while, so this waits for the second half.
+        if (now.ramp == 1 and now.fraction > 0.5) or position.step == self.steps:
+            self._warn_of_collapse()
+
+    def _warn_of_collapse(self) -> None:
+        if not self._warned and (warning := collapse_warning(self.position.history[-1])):
+            self._warned = True
+            warn(warning)
 
     def _validate(self) -> dict[str, float]:
         # BatchNorm's statistics differ between processes; those of the main one are kept.
@@ -233,6 +248,7 @@ class Trainer:
             self.threat,
             batch_size=-(-self.settings.batch_size // self.settings.accumulate),
             estimator=self.objective.estimator,
+            intervals=self.objective.intervals,
             attacked_examples=self.settings.attacked_examples if attacks else 0,
             sigma=sigma,
         )
@@ -277,6 +293,6 @@ def _epoch_line(row: dict[str, Any], epochs: int) -> str:
         if name.startswith("validation_")
     ]
     validation = f"  validation: {', '.join(scores)}" if scores else ""
-    return (
-        f"Epoch {row['epoch']}/{epochs}  loss {row['loss']:.4g}{validation}  {row['seconds']:.1f} s"
-    )
+    units = f"  units: {shares}" if (shares := unit_shares(row)) else ""
+    figures = f"loss {row['loss']:.4g}{validation}{units}"
+    return f"Epoch {row['epoch']}/{epochs}  {figures}  {row['seconds']:.1f} s"

@@ -33,6 +33,7 @@ class Settings(Strict):
     final_lr: Share = 1e-3
     clip_norm: PositiveFloat | None = None
     radius_schedule: Points = Field(default=[(0.0, 1.0)])
+    ramp: Share | None = None
 
     select: Literal["auto", "last", "clean", "estimated", "attacked"] = "auto"
     attacked_examples: PositiveInt = 500
@@ -59,6 +60,14 @@ class Settings(Strict):
         return self.final_lr + (1 - self.final_lr) * left
 
     def radius_factor(self, fraction: float) -> float:
-        """Return the training radius as a share of the threat's: linear between the points."""
+        """Return the training radius as a share of the threat's: the schedule times the ramp."""
         fractions, factors = zip(*self.radius_schedule, strict=True)
-        return float(np.interp(fraction, fractions, factors))
+        return float(np.interp(fraction, fractions, factors)) * self.ramp_factor(fraction)
+
+    def ramp_factor(self, fraction: float) -> float:
+        """Rise from 0 to 1 as Fast IBP does: with the fourth power for a quarter, then linearly."""
+        if not self.ramp or fraction >= self.ramp:
+            return 1.0
+        quarters = 4 * fraction / self.ramp
+        # Below this floor, a radius would be lost in the rounding of float32.
+        return max(1e-4, (quarters**4 / 4 if quarters < 1 else quarters - 0.75) / 3.25)

@@ -12,6 +12,7 @@ from margrave.core.evaluation import judging, logits_of, to_model
 from margrave.core.outputs import unsquashed_logits
 from margrave.data.split import Split
 from margrave.estimates import Estimator
+from margrave.estimates.intervals import IntervalNetwork, box_around
 from margrave.objectives.noise import gaussian
 from margrave.threats.threat import Threat
 
@@ -28,6 +29,7 @@ def validate(
     estimator: Estimator | None,
     attacked_examples: int,
     sigma: float | None = None,
+    intervals: IntervalNetwork | None = None,
 ) -> dict[str, float]:
     """Return the clean accuracy, and the estimated and attacked ones where they are asked for."""
     generator, attack = Generator().manual_seed(0), suited(threat, FULL_ATTACK)
@@ -36,7 +38,12 @@ def validate(
         with torch.no_grad():
             logits = unsquashed_logits(model, inputs)
             reach = threat.radius * estimate.pairs(labels) if estimate else 0
-        return torch.stack([each.argmax(1) == labels for each in (logits, logits + reach)])
+            clean, held = (each.argmax(1) == labels for each in (logits, logits + reach))
+            if intervals:
+                margins = intervals(box_around(inputs, threat), labels).margins
+                by_intervals = (margins > 0).sum(1) == margins.shape[1] - 1
+                held = held | by_intervals if estimate else by_intervals
+        return torch.stack([clean, held])
 
     def survives(inputs: Tensor, labels: Tensor) -> Tensor:
         broken = find_breaks(attack, model, inputs, labels, threat, generator)
@@ -52,7 +59,7 @@ def validate(
         with torch.no_grad():
             estimate = estimator(advance=False) if estimator else None
         clean, estimated = _shares(model, split, batch_size, clean_and_estimated, 2)
-        scores = {"clean": clean} | ({"estimated": estimated} if estimate else {})
+        scores = {"clean": clean} | ({"estimated": estimated} if estimate or intervals else {})
         if sigma:
             (scores["noisy"],) = _shares(model, split, batch_size, noisy, 1)
         if attacked_examples:
