@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from small_runs import METHODS, small_recipe, written
 from table_runs import no_plots  # noqa: F401
 from torch import nn
+from vnnlib_files import tent, write_property
 
 import margrave as mg
 from margrave.cli.main import app
@@ -44,7 +45,7 @@ def run(trained, tmp_path):
 def test_no_command_is_left_out():
     """A new command needs a test here, unless it computes nothing."""
     tested = {"run", "train", "certify", "audit", "predict", "export", "report", "sweep"}
-    assert set(typer.main.get_command(app).commands) == tested | {"recipes"}
+    assert set(typer.main.get_command(app).commands) == tested | {"verify", "recipes"}
 
 
 def test_the_demo_gives_the_figures_of_the_cpu(margrave):
@@ -193,3 +194,10 @@ def test_the_users_model_ends_where_it_began(device, start, tmp_path):
 def test_the_record_names_the_device(trained, device):
     environment = json.loads((trained / "environment.json").read_text())
     assert environment["device"] == str(device)
+
+
+def test_verify_proves_and_refutes_as_on_the_cpu(margrave, tmp_path):
+    model = tent(tmp_path / "tent.onnx")
+    for formula, result in [("(>= Y_0 1.01)", "unsat"), ("(>= Y_0 0.9)", "sat")]:
+        path = write_property(tmp_path, formula)
+        assert margrave("verify", model, path, "--json").json["result"] == result

@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from margrave import __version__
-from margrave.cli import audit, certify, export, predict, recipes, report, run, sweep, train
+from margrave.cli import audit, certify, export, predict, recipes, report, run, sweep, train, verify
 from margrave.cli.failures import forgiving_streams, named_failures, plain_warnings
 from margrave.cli.options import ungrouped
 from margrave.core.errors import InputError
@@ -40,7 +40,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 # Each of these files holds the command of the same name.
-for module in (run, train, certify, audit, predict, export, report, sweep, recipes):
+for module in (run, train, certify, audit, verify, predict, export, report, sweep, recipes):
     app.command()(ungrouped(getattr(module, module.__name__.rpartition(".")[2])))
 
 

@@ -1,5 +1,6 @@
 """The range of every neuron: the tightest of intervals, a Lipschitz ball and a backward pass."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -42,10 +43,13 @@ class IntermediateBounds:
                 spreads[index] = absolute, sums.sqrt() * (1 + gamma(squared.terms + 8)) + TINY
         return spreads
 
-    def relax(self, domain: Domain, operations: float) -> tuple[RelaxedNetwork, Tensor]:
+    def relax(
+        self, domain: Domain, operations: float, inherited: Mapping[int, Interval] | None = None
+    ) -> tuple[RelaxedNetwork, Tensor]:
         """Return the network relaxed on ``domain``, and its outputs at the anchor.
 
-        Backward passes may spend ``operations`` on each example.
+        Backward passes may spend ``operations`` on each example. ``inherited`` gives, for some
+        element-wise nodes, proved ranges of their inputs on a domain that contains this one.
         """
         graph, gains = self.graph, self.analysis.gains
         centres = list(graph.values(domain.anchor))
@@ -69,6 +73,8 @@ class IntermediateBounds:
             if isinstance(node.op, Nonlinear):
                 layer = Relaxation.of(node.op, centres[node.inputs[0]], *given[0])
                 ends = _widened((layer.low, layer.high), slack, (entering + slack)[:, None])
+                if inherited and index in inherited:
+                    ends = _within(ends, inherited[index], layer.centre)
                 layer = replace(layer, low=ends[0], high=ends[1])
                 if self._gains_from_passes(index):
                     share = budget / min(3, remaining)
@@ -171,3 +177,9 @@ def _passes(network: RelaxedNetwork, source: int, signs: Tensor, layer: Relaxati
 def _widened(interval: Interval, slack: Tensor, limit: Tensor) -> Interval:
     low, high = interval
     return torch.fmax(low - slack[:, None], -limit), torch.fmin(high + slack[:, None], limit)
+
+
+def _within(changes: Interval, values: Interval, centre: Tensor) -> Interval:
+    far = torch.full_like(centre, torch.inf)
+    low, high = (values[0] - centre).nextafter(-far), (values[1] - centre).nextafter(far)
+    return changes[0].fmax(low), changes[1].fmin(high)

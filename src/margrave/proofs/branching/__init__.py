@@ -1,0 +1,1 @@
+"""Branch and bound: split the domain until linear bounds prove every part."""
