@@ -1,5 +1,6 @@
 """Judge a model's smoothed classifier. It is a case of its own, so no figure meets a proof's."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,16 +54,18 @@ class SmoothedJudge(Judge):
     ) -> Made:
         examples, effort = self._sample(table.limit), table.effort
         certificate = self._certificate(examples)
-        # Stored at once, so that a stopped attack does not cost the certificate.
-        judged = self._judged("smoothed_certificate", examples, "default", certificate.record())
-        made = self._store([judged])
         progress = self._progress_of("smoothed_audit", examples, effort)
+        # Nothing is stored before the attack, which may show the certificates to be false.
         found = audit_smoothed(self.model, examples, certificate, effort, resume=progress)
-        judged = self._judged("smoothed_audit", examples, effort, found.record())
-        if proof and proof.limit and len(self.data.test.sample(proof.limit)) != len(examples):
-            made |= self._store([judged])
-            return made | self.certify(proof)
-        return made | self._finish([judged])
+        judged = [
+            self._judged("smoothed_certificate", examples, "default", certificate.record()),
+            self._judged("smoothed_audit", examples, effort, found.record()),
+        ]
+        if proof:
+            wanted = proof.limit or max(USUAL_LIMIT, len(examples))
+            if min(wanted, len(self.data.test)) != len(examples):
+                return self._store(judged) | self.certify(proof)
+        return self._finish(judged)
 
     def _sample(self, limit: int | None) -> Split:
         if limit is None and len(self.data.test) > USUAL_LIMIT:
@@ -72,7 +75,7 @@ class SmoothedJudge(Judge):
         return self.data.test.sample(limit or USUAL_LIMIT)
 
     def _certificate(self, examples: Split) -> SmoothedCertificate:
-        note(f"Judging the smoothed classifier, with sigma {self.smoothing.sigma:g}.")
+        note(f"Voting on {len(examples):,} examples, with sigma {self.smoothing.sigma:g}.")
         progress = self._progress_of("smoothed_certificate", examples, "default")
         return smoothed(
             self.model, examples, self.threat, self.smoothing, self.seed, resume=progress
@@ -102,5 +105,6 @@ class SmoothedJudge(Judge):
 
     def _finish(self, judged: list[tuple[Judgement, dict[str, Any]]]) -> Made:
         made = self._store(judged)
-        on_main(lambda: [path.unlink(missing_ok=True) for path in self._progress])
+        for path in self._progress:
+            on_main(partial(path.unlink, missing_ok=True))
         return made

@@ -119,7 +119,8 @@ def smoothed(
     if labelled and not certified.any():
         warnings.append(
             f"No example is certified with sigma {settings.sigma:g}. Smoothing needs a model that "
-            f"tolerates the noise: train or fine-tune it with --smooth {settings.sigma:g}."
+            f"tolerates the noise: train it with --smooth {settings.sigma:g}, train it for longer, "
+            "or choose a smaller radius and sigma."
         )
     return SmoothedCertificate(
         threat=threat,

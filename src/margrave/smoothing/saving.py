@@ -27,7 +27,8 @@ class Saved:
 
     def read(self, empty: Array) -> Array:
         """Return the saved array, or else ``empty``."""
-        return on_main(lambda: self._read(self.path, empty)) if self.path else empty
+        path = self.path
+        return on_main(lambda: self._read(path, empty)) if path else empty
 
     def _read(self, path: Path, empty: Array) -> Array:
         if not path.exists():
