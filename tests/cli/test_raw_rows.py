@@ -103,3 +103,11 @@ def test_inputs_that_cannot_be_answered(trained):
     ):
         with pytest.raises(InputError, match=cause):
             mg.predict(model, inputs)
+
+
+def test_a_run_that_starts_from_another_keeps_its_encoding(trained, margrave, tmp_path):
+    folder, data, _, _ = trained
+    RAW[RAW["region"] != "North"].to_csv(tmp_path / "fewer.csv", index=False)
+    settings = ("--set", f"train.init={folder / 'run'}", "--set", "train.epochs=1")
+    margrave("train", "--data", "fewer.csv", "--out", "tuned", *settings)
+    assert open_subject("tuned").columns == data.columns

@@ -1,17 +1,20 @@
-"""A few broken examples as JSON values: pictures of images, changed features of anything else."""
+"""A few broken examples as JSON values: pictures, waveforms or changed features."""
 
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from margrave.auditing.pictures import png_text
 from margrave.auditing.runner import AttackRunner
+from margrave.data.options import SIGNAL_RATIO
 from margrave.threats.additive import Additive
 from margrave.threats.threat import Threat
 
 SHOWN, FEATURES_SHOWN = 8, 6
+CHANNELS_DRAWN, POINTS_DRAWN = 4, 256
 
 
 def exhibits(runner: AttackRunner) -> list[dict[str, Any]]:
@@ -26,6 +29,7 @@ def exhibits(runner: AttackRunner) -> list[dict[str, Any]]:
     additive = isinstance(runner.threat.kind, Additive)
     sizes = runner.threat.size(points - inputs) if additive else runner.state.distances[examples]
     is_image = inputs.ndim == 4 and inputs.shape[1] in (1, 3)
+    is_signal = inputs.ndim == 3 and inputs.shape[2] >= SIGNAL_RATIO * inputs.shape[1]
     return [
         {
             "example": example,
@@ -37,6 +41,7 @@ def exhibits(runner: AttackRunner) -> list[dict[str, Any]]:
                 if is_image
                 else _features(inputs[row], points[row].double(), runner)
             ),
+            **(_waveforms(inputs[row], points[row].double(), runner.threat) if is_signal else {}),
         }
         for row, example in enumerate(examples.tolist())
     ]
@@ -58,6 +63,26 @@ def _pictures(clean: Tensor, attacked: Tensor, threat: Threat) -> dict[str, Any]
 def _png(image: Tensor) -> str:
     pixels = (image.nan_to_num(0.5).clamp(0, 1) * 255).round().byte().permute(1, 2, 0)
     return png_text(pixels.numpy())
+
+
+def _waveforms(clean: Tensor, attacked: Tensor, threat: Threat) -> dict[str, Any]:
+    """Return the most changed channels as heights from 0 to 100, both signals on one scale."""
+    changes = threat.scaled(attacked - clean).norm(dim=1)
+    waveforms = []
+    for channel in (
+        changes.argsort(descending=True, stable=True)[:CHANNELS_DRAWN].sort()[0].tolist()
+    ):
+        pair = torch.stack([clean[channel], attacked[channel]])
+        low, high = float(pair.min()), float(pair.max())
+        if pair.shape[1] > POINTS_DRAWN:  # The extremes of each stretch keep a spike in sight.
+            ends = [
+                sign * F.adaptive_max_pool1d(sign * pair, POINTS_DRAWN // 2) for sign in (-1, 1)
+            ]
+            pair = torch.stack(ends, 2).flatten(1)
+        heights = (100 * (pair - low) / ((high - low) or 1)).round().int().tolist()
+        drawn = dict(zip(("clean", "adversarial"), heights, strict=True))
+        waveforms.append({"channel": channel, "low": low, "high": high, **drawn})
+    return {"waveforms": waveforms}
 
 
 def _features(clean: Tensor, attacked: Tensor, runner: AttackRunner) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from margrave.core.devices import choose_device
 from margrave.core.errors import InputError, warn
 from margrave.core.numbers import same_value
 from margrave.core.progress import note
+from margrave.data.options import SIGNALS
 from margrave.data.split import Data
 from margrave.recipes.building import build_data
 from margrave.recipes.choosing import choose_recipe
@@ -87,6 +88,7 @@ def plan_training(name: str | None, overrides: Mapping[str, Any]) -> tuple[str, 
         _warn_of_idle_unsets(values, overrides)
         return Path(name or "digits").stem, recipe, data
     of_data = {key: value for key, value in overrides.items() if covers("data", key)}
+    of_data[f"data.guessed.{SIGNALS}"] = True
     data = build_data(checked_recipe(recipe_values("digits"), of_data))
     init = flattened(overrides).get("train.init", UNSET)
     start = None if init == UNSET else starting_blueprint(str(init)).get("name")

@@ -14,7 +14,7 @@ from margrave.core.text import listed
 from margrave.data.found import SPLIT_NAMES, Found, decoded, visible, words_of
 from margrave.data.labels import classes_and_labels, classes_counted
 from margrave.data.npy import Stored, arrays_in
-from margrave.data.options import ArrayLayout, Reading
+from margrave.data.options import SIGNAL_RATIO, SIGNALS, ArrayLayout, Reading
 from margrave.data.split import Split
 from margrave.data.storage import store
 from margrave.data.units import box_of, divisor
@@ -117,7 +117,7 @@ def arranged(array: Stored, how: Reading, like: Sequence[int] | None = None) -> 
     shape = (1, *shape) if is_single else shape
     if len(shape) < 2:
         raise InputError(f"{array} has the shape {shape}, but needs one row for each example.")
-    layout = _layout(array, shape, dtype == np.uint8, how, like) if len(shape) in (3, 4) else ""
+    layout = _layout(array, shape, dtype, how, like) if len(shape) in (3, 4) else ""
     channels_last = layout.endswith("-last")
     if channels_last:
         shape = (shape[0], shape[-1], *shape[1:-1])
@@ -133,7 +133,7 @@ def arranged(array: Stored, how: Reading, like: Sequence[int] | None = None) -> 
 
 
 def _layout(
-    array: Stored, shape: tuple[int, ...], is_uint8: bool, how: Reading, like: Sequence[int] | None
+    array: Stored, shape: tuple[int, ...], dtype: np.dtype, how: Reading, like: Sequence[int] | None
 ) -> str:
     axes, (first, *middle, last) = len(shape), shape[1:]
     if (axes, how.layout) in LAYOUTS:
@@ -147,7 +147,12 @@ def _layout(
     possible = [name for name in get_args(ArrayLayout) if (axes, name) in LAYOUTS]
     fitting = [name for name in possible if like and shapes[name] == tuple(like)]
     if axes == 3:
-        usual = "image" if is_uint8 or min(first, last) >= SMALLEST_IMAGE_SIDE else "signal"
+        usual = (
+            "image" if dtype == np.uint8 or min(first, last) >= SMALLEST_IMAGE_SIDE else "signal"
+        )
+        is_long = max(first, last) >= SIGNAL_RATIO * min(first, last)
+        if how.guessed.get(SIGNALS) and is_long and (dtype.kind == "f" or usual == "signal"):
+            usual = "signal" if last > first else "signal-channels-last"
     else:
         few = last in CHANNEL_COUNTS and last < first
         ends = few and (first not in (1, 3) or last == 1 < first < middle[0])

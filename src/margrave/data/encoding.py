@@ -92,6 +92,11 @@ def features_of(columns: Sequence[Column]) -> tuple[str, ...]:
     return tuple(name for column in columns for name in column.features)
 
 
+def is_plain(columns: Sequence[Column]) -> bool:
+    """Tell whether each column is one feature, which holds its value."""
+    return all(column.kind != "category" and column.gap is None for column in columns)
+
+
 def encode(values: Values, columns: Sequence[Column], dtype: type = np.float32) -> np.ndarray:
     count, width = len(values.matrix), len(features_of(columns))
     if count * width > MAX_ENCODED_VALUES:

@@ -18,7 +18,15 @@ from margrave.data.encoding import announce, encoded, learn, record_of, warn_of_
 from margrave.data.framing import Framing
 from margrave.data.labels import in_order, numbered, numbers_of, relabel
 from margrave.data.numbers import Mark
-from margrave.data.options import Columns, Header, Layout, Separator, reading_options
+from margrave.data.options import (
+    SIGNAL_RATIO,
+    SIGNALS,
+    Columns,
+    Header,
+    Layout,
+    Separator,
+    reading_options,
+)
 from margrave.data.seen import Seen
 from margrave.data.sheets import FRAME, Sheet, frame_sheet, is_frame
 from margrave.data.sources import locate, read
@@ -133,6 +141,9 @@ def read_files(
     if how.size and not size and shape[-len(how.size) :] != tuple(how.size):
         raise InputError(f"Only image files are resized, and {source} has the shape {shape}.")
     guessed = {**options.get("guessed", {}), **found.guesses}
+    if len(shape) != 2 or not (how.layout or shape[1] >= SIGNAL_RATIO * shape[0]):
+        guessed.pop(SIGNALS, None)
+    options = {key: each for key, each in options.items() if key != "guessed"}
     options = {"seed": 0, **options} | ({"guessed": guessed} if guessed else {})
     return Files(**vars(replace(found, splits=splits)), source=source, options=options)
 
@@ -177,7 +188,8 @@ def divided(files: Files, *, avoid: Tensor | None = None, by_position: bool = Fa
     """Make the three splits; see ``divide``."""
     parts = divide(files, avoid=avoid, by_position=by_position)
     train, held, test = parts.train.split, parts.validation.split, parts.test.split
-    scale = deviations(train if len(train) > 1 else test) if counts_in_deviations(files) else None
+    measure = channel_deviations if are_signals(files.options) else deviations
+    scale = measure(train if len(train) > 1 else test) if counts_in_deviations(files) else None
     caveats = (*copies_warning(parts.copies(), len(test)), *lone_classes_warning(files))
     source = None if files.source == FRAME else str(files.source)
     return Data(
@@ -189,7 +201,11 @@ def divided(files: Files, *, avoid: Tensor | None = None, by_position: bool = Fa
 
 def counts_in_deviations(files: Files) -> bool:
     usual = "raw" if files.box or len(files.first.input_shape) > 1 else "std"
-    return bool(files.options.get("units", usual) == "std")
+    return bool(files.options.get("units", "std" if are_signals(files.options) else usual) == "std")
+
+
+def are_signals(options: Mapping[str, Any] | None) -> bool:
+    return bool((options or {}).get("guessed", {}).get(SIGNALS))
 
 
 def recognised(seen: Seen, files: Files) -> Seen:
@@ -250,4 +266,11 @@ def deviations(split: Split) -> Tensor:
             f"{len(constant)} features never vary in the examples that set the scale "
             f"({listed(names)}). A radius counts in their raw units."
         )
+    return found.where(found > 0, 1.0)
+
+
+def channel_deviations(split: Split) -> Tensor:
+    """Return the deviations over examples and time, as (channels, 1); 1 where there is none."""
+    mean, deviation = moments(split)
+    found = (deviation.square().mean(1) + mean.var(1, correction=0)).sqrt().float()[:, None]
     return found.where(found > 0, 1.0)

@@ -19,6 +19,10 @@ Columns = list[str | int] | str | int
 ArrayLayout = Literal["image", "image-channels-last", "signal", "signal-channels-last"]
 Layout = ArrayLayout | Literal["classes", "splits"]
 
+# A guess under this key asks for long arrays to be taken for signals, and stays if they were.
+SIGNALS = "signals"
+SIGNAL_RATIO = 4
+
 # The options that readers take. The others of load_data concern splits and units.
 KEYS = (
     *("size", "layout", "divide_by", "exact_labels"),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from margrave.core.errors import InputError
-from margrave.data.loading import moments, recipe_options
+from margrave.data.loading import are_signals, moments, recipe_options
 from margrave.data.split import Data
 from margrave.recipes.choosing_intervals import LENGTH, for_intervals, wants_intervals
 from margrave.recipes.overrides import UNSET, flattened, overridden
@@ -21,7 +21,7 @@ MOST_EPOCHS = 100
 # The picked loss pays for margins with a Lipschitz estimate. That suits these architectures; one
 # with attention has no estimate, and one with batch normalisation a useless one.
 _TRAINED_FOR_MARGINS = (
-    *("bronet", "liresnet", "lipconvnet", "mlp", "convnet"),
+    *("bronet", "bronet1d", "liresnet", "lipconvnet", "mlp", "convnet"),
     *("small-cnn", "lenet5", "4c3f", "6c2f", "8c2f"),
 )
 
@@ -41,7 +41,9 @@ def choose_recipe(
         )
     is_image = len(data.input_shape) == 3 and min(data.input_shape[1:]) > 1
     model, radius, loss = _for_images(data) if is_image else _for_features(data)
-    train = _schedule(data, *((1500, 10) if is_image else (400, 5)))
+    is_signal = are_signals(data.options)
+    model = _for_signals(data, model) if is_signal else model
+    train = _schedule(data, *((1500, 10) if is_image or is_signal else (400, 5)))
     tables = {
         "version": VERSION,
         "data": {"source": data.source, **recipe_options(data)},
@@ -75,6 +77,7 @@ def _unsuited(tables: Tables, given: Mapping[str, Any], start: str | None) -> li
 def _sentence(recipe: Recipe, data: Data, is_image: bool) -> str:
     shape = "×".join(map(str, data.input_shape))
     inputs = f"images of {shape}" if is_image else f"examples with {shape} features"
+    inputs = f"signals of {shape}" if are_signals(data.options) else inputs
     model, threat, epochs = recipe.model, recipe.threat, recipe.train.epochs
     if recipe.train.init:
         network = f"the model of {recipe.train.init}"
@@ -119,6 +122,12 @@ def _for_features(data: Data) -> tuple[Tables, float, Tables]:
         "std": std,
     }
     return model, radius, {"offset": 1.5, "temperature": 0.5, "annealing": 1.0}
+
+
+def _for_signals(data: Data, dense: Tables) -> Tables:
+    """Take the ``dense`` network's means and radius, and standardise each channel."""
+    std = dense["std"] if data.scale is None else data.scale.flatten().tolist()
+    return {"name": "bronet1d", "mean": dense["mean"], "std": std}
 
 
 def _for_images(data: Data) -> tuple[Tables, float, Tables]:

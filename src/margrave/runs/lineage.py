@@ -10,9 +10,11 @@ from torch import nn
 
 from margrave.core.errors import InputError
 from margrave.core.progress import note
+from margrave.core.text import listed
 from margrave.data.dividing import Files, Keyed, divide
+from margrave.data.encoding import features_of, is_plain, stored_columns
 from margrave.data.identity import example_keys
-from margrave.data.loading import divided, read_files, recognised
+from margrave.data.loading import LEARNT, divided, load_data, read_files, recognised
 from margrave.data.seen import Seen
 from margrave.data.sources import locate
 from margrave.data.split import Data, Split
@@ -29,6 +31,23 @@ def parents_named(recipe: Recipe) -> dict[str, Path]:
         for label, _, options in terms_of(recipe)
     }
     return {key: Path(str(path)) for key, path in named.items() if path}
+
+
+def encoded_for(parents: Mapping[str, Path], data: Data) -> Data:
+    """Read a table again by the encoding of the runs that a new one learns from."""
+    for key, path in parents.items():
+        guessed = RunFolder(path).facts()["data"]["options"].get("guessed", {})
+        theirs, ours = stored_columns(guessed), data.columns
+        if not (theirs and ours and data.source) or (is_plain(theirs) and is_plain(ours)):
+            continue
+        if theirs != ours and key == next(iter(parents)):
+            options = data.options or {}
+            learnt = {name: guessed[name] for name in LEARNT if name in guessed}
+            data = load_data(data.source, **options | {"guessed": options["guessed"] | learnt})
+        if features_of(data.columns or ()) != features_of(theirs):
+            names = listed([column.name for column in theirs])
+            raise InputError(f"The run of {key} takes other columns or categories: {names}.")
+    return data
 
 
 def teachers(objective: Objective) -> dict[str, nn.Module]:

@@ -17,6 +17,7 @@ from margrave.core.evaluation import placement
 from margrave.core.settings import validated
 from margrave.data.augmentation import Augmentation
 from margrave.data.dividing import Keyed, with_validation
+from margrave.data.encoding import record_of
 from margrave.data.labels import numbered
 from margrave.data.loading import divided, load_like
 from margrave.data.seen import Seen, seen_by
@@ -142,6 +143,7 @@ def _planned(
     """Return the data as they are trained on, the generated examples, and what the run keeps."""
     parents = lineage.parents_named(recipe)
     models = {key: load(path) for key, path in parents.items()}
+    data = lineage.encoded_for(parents, data)
     earlier = lineage.inherited([lineage.seen_by_run(RunFolder(p)) for p in parents.values()], data)
     loaded, given = data, _keyed(data)
     if by_position and data.files:
@@ -219,4 +221,6 @@ def _default_optimizer(model: nn.Module) -> Optimizer:
 def _with_validation(split: Split, threat: Threat, by_position: bool) -> Data:
     training, validation = with_validation(Keyed.of(split), None, 0, by_position)
     classes = split.classes or numbered(int(split.labels.max()) + 1)
-    return Data(training.split, validation.split, split.subset(slice(0)), classes, threat.box)
+    options = {"guessed": {"columns": record_of(split.columns)}} if split.columns else None
+    splits = (training.split, validation.split, split.subset(slice(0)))
+    return Data(*splits, classes, threat.box, options=options)
