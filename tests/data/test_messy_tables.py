@@ -131,6 +131,11 @@ def test_categories(load, cells, categories):
     assert load(one_column(cells), test=1).columns[0].categories == categories
 
 
+def test_a_misspelt_category_is_pointed_out(load):
+    with pytest.warns(MargraveWarning, match=r"Misspelt\? 'web\.'$"):
+        load(one_column(["web", "post"] * 9 + ["web.", "fax"]))
+
+
 def test_a_table_of_categories_has_a_header(load):
     data = load("colour,shape,edible\n" + "red,round,no\nblue,flat,yes\n" * 10, test=1)
     assert len(data.test) == 20 and data.test.features[0] == "colour=blue"

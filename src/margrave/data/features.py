@@ -1,7 +1,9 @@
 """Read the feature columns of labelled tables: as a model's own were read, or as they look."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 
 import numpy as np
 
@@ -10,13 +12,14 @@ from margrave.core.errors import InputError, warn
 from margrave.core.text import listed
 from margrave.data.cells import Field, blocks, fields_of, refuse_text_columns
 from margrave.data.columns import Table
-from margrave.data.encoding import Values
+from margrave.data.encoding import Values, category_key
 from margrave.data.kinds import kind_of, why_left_out
 from margrave.data.limits import MAX_NAMED_CATEGORIES
-from margrave.data.numbers import Cell
+from margrave.data.numbers import Cell, is_value
 
 # As a share of a column's range.
 HARMLESS_ROUNDING = 1e-3
+COMMON, NEARLY = 5, 0.8
 
 
 def known_fields(table: Table, columns: Sequence[Column], positions: Sequence[int]) -> list[Field]:
@@ -34,7 +37,7 @@ def read_values(table: Table, fields: Sequence[Field], advice: str = "") -> Valu
     parts = []
     for block in blocks(table, fields):
         for index, field, cause in block.faults(fields):
-            raise table.refusal(index, field.position, cause + advice)
+            raise table.refusal(index, field.position, cause + advice * ("data." not in cause))
         parts.append(block.values)
     return Values(fields, np.concatenate(parts))
 
@@ -86,9 +89,26 @@ def _without_text(
             codes += [field.position] * (not any(" " in word for word in field.words))
         else:
             kept.append(at)
+            _warn_of_slips(table, field, cells)
     if not kept:
         raise InputError(f"{table.sheet.path} has no column of numbers, dates or categories left.")
     return values.only(kept), codes
+
+
+def _warn_of_slips(table: Table, field: Field, codes: np.ndarray) -> None:
+    """Point out a category that occurs once, and is spelt almost as a common one."""
+    counts: Counter[str] = Counter()
+    if field.words:
+        sizes = np.bincount(codes[~np.isnan(codes)].astype(int)).tolist()
+        for word, size in zip(field.words, sizes, strict=True):
+            counts[category_key(word)] += size
+    common = [word for word, count in counts.items() if count >= COMMON]
+    lone = (word for word, count in counts.items() if count == 1 and not is_value(word))
+    if slips := [word for word in lone if get_close_matches(word, common, cutoff=NEARLY)]:
+        warn(
+            f"In {table.sheet.path}, column {field.name!r}, these categories occur once and are "
+            f"close to others. Misspelt? {listed(slips)}"
+        )
 
 
 def read_times(table: Table, position: int) -> np.ndarray:
