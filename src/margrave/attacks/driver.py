@@ -71,16 +71,20 @@ def replay(found: Candidates, inputs: Tensor, threat: Threat, dtype: torch.dtype
 def distances(
     points: Tensor, inputs: Tensor, threat: Threat, parameters: Tensor | None = None
 ) -> Tensor:
-    """Measure each change in float64, by its replayed ``parameters`` if any; ∞ outside the box.
+    """Measure each change in float64, by its replayed ``parameters`` if any; ∞ if it is forbidden.
 
     An input may pass an end of the box that its own type cannot hold, and may then stay there.
     """
     low, high = threat.inner_limits(points)
     allowed = points.isfinite() & ((points >= low) & (points <= high) | (points == inputs))
-    if parameters is None:
+    if parameters is None and threat.is_restricted:
+        sizes = threat.size(points.double() - inputs)
+    elif parameters is None:
         sizes = threat.size(points.double() - inputs).maximum(threat.size(points - inputs))
     else:
         sizes = threat.kind.size(threat, inputs.double(), parameters.double())
+    if threat.is_restricted:
+        sizes = sizes.where(threat.permits(points, inputs), torch.inf)
     return sizes.where(allowed.flatten(1).all(1) & (sizes >= 0), torch.inf)
 
 

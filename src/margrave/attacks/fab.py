@@ -95,8 +95,11 @@ class FAB(Search):
             nearest, distance = changes.where(nearer, nearest), reach.where(nearer, distance)
             changes = torch.where(wrong, RETREAT * changes, changes)
             outside = reach > batch.region.radii.view(-1, 1)
+            allowed = batch.region.project(points)
+            if batch.region.threat.rules:  # Rounding to whole numbers makes another point.
+                logits, outside = batch.oracle.logits(allowed), torch.zeros_like(outside)
             changes, nearest, distance, down, up = batch.review(
-                batch.region.project(points),
+                allowed,
                 logits.masked_fill(outside, torch.nan),
                 *(changes, nearest, distance, down, up),
             )

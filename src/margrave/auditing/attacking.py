@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from margrave.attacks.base import Attack, check_support, name_of, supports
+from margrave.attacks.categories import CategorySearch
 from margrave.attacks.driver import made_for
 from margrave.auditing import plan, probes, soundness
 from margrave.auditing.checks import masking_checks
@@ -25,7 +26,8 @@ def joining(given: Sequence[Attack], threat: Threat) -> dict[str, Attack]:
     ):
         raise InputError(f"attacks= must be a list of attacks, such as [PGD()], not {given!r}.")
     planned = {type(each.attack) for each in plan.EVERY_ATTACK}
-    attacks = [*(each for each in made_for(threat) if type(each) not in planned), *given]
+    attacks = [each for each in made_for(threat) if type(each) not in planned]
+    attacks += [*([CategorySearch()] if threat.swaps else []), *given]
     if not attacks and not supports(plan.SHORT, threat):
         raise InputError(f"No attack supports the threat {threat.norm!r}. Give one in attacks=.")
     # A name is the key of a stage, so one that is taken would inherit another attack's progress.
@@ -41,6 +43,11 @@ def joining(given: Sequence[Attack], threat: Threat) -> dict[str, Attack]:
 
 def run_attacks(runner: AttackRunner, certified: Tensor, proved: Tensor) -> bool:
     """Run the effort's plan and the probes. Return whether a flag made the audit escalate."""
+    if not runner.threat.radius:
+        if runner.threat.swaps:
+            survivors = (~runner.state.broken & ~certified).nonzero()[:, 0]
+            runner.run(CategorySearch.name, CategorySearch(), survivors)
+        return False
     scheduler = plan.Scheduler(runner, certified)
     for planned in plan.FOR_RANDOM_MODELS if runner.traits.random else plan.PLANS[runner.effort]:
         scheduler.play(planned)

@@ -97,7 +97,7 @@ def _cascade(runner: AttackRunner, certificate: Certificate | None) -> Audit:
     for example in (state.broken & (state.distances < proved)).nonzero():
         runner.on_break(int(example), state.points[example][0])
 
-    escalated = runner.threat.radius > 0 and run_attacks(runner, certified, proved)
+    escalated = run_attacks(runner, certified, proved)
     if certificate is not None:
         attack_certified(runner, certified, proved)
         warnings += certificate.warnings

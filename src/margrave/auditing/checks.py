@@ -188,11 +188,14 @@ def _of_other_radii(runner: AttackRunner) -> Iterator[Finding]:
     compared = (clean - lowest[1] > 1e-3 * clean) & ~lowest[4].isnan()
     stuck = compared & (lowest[4] > 0) & (clean - lowest[4] < 1.02 * (clean - lowest[1]))
     count, total = int(stuck.sum()), int(compared.sum())
-    yield (
-        "larger radius does not help",
-        _notable(count, total, 0.25),
-        f"{count} of {total} examples came no nearer to a break at four times the radius.",
-    )
+    rules = runner.threat.rules
+    # Under limits, or with steps that are whole, a larger radius need allow nothing new.
+    if not (rules and all(rule.limits or rule.whole for rule in rules.columns if rule.moves)):
+        yield (
+            "larger radius does not help",
+            _notable(count, total, 0.25),
+            f"{count} of {total} examples came no nearer to a break at four times the radius.",
+        )
     huge = runner.state.stages[probes.HUGE]
     count, total = int((~huge.fell).sum()), len(huge.fell)
     if total:

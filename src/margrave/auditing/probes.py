@@ -42,6 +42,10 @@ def try_a_huge_radius(runner: AttackRunner) -> None:
     predictions = runner.clean.predictions
     differs = predictions[examples, None] != predictions[pool]
     examples, others = examples[differs.any(1)], pool[differs[differs.any(1)].byte().argmax(1)]
+    if runner.threat.is_restricted:  # No radius may be enough to reach the other input.
+        inputs, goals = (runner.split.batch(each)[0] for each in (examples, others))
+        reachable = runner.threat.within_categories().permits(goals, inputs)
+        examples, others = examples[reachable], others[reachable]
     radii = torch.zeros(len(examples), dtype=torch.float64)
     for job, pair in enumerate(torch.stack([examples, others], 1)):
         radii[job] = 2 * float(runner.threat.size(runner.split.batch(pair)[0].diff(dim=0)))

@@ -41,5 +41,7 @@ def threat_differences(earlier: Threat, now: Threat) -> list[str]:
         parts.append(f"its box differs: {box_name(earlier.box)}")
     if earlier.scale != now.scale:
         parts.append("its scale differs")
+    if earlier.rules != now.rules:
+        parts.append(f"its rules differ: {earlier.rules or 'none'}")
     # A threat that differs in a field not named above is another threat too.
     return [f"another threat ({'; '.join(parts) or earlier})"] if earlier != now else []

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from margrave.certificates.categories import least_radii
 from margrave.certificates.caveats import (
     outside_level_two,
     reduced_modes,
@@ -126,7 +127,7 @@ def _globally(prover: Prover, split: Split, labelled: bool) -> tuple[Certificate
     wrong = predictions != labels
     open_classes.masked_fill_(wrong[:, None], True).scatter_(1, labels[:, None], False)
     proved = ~wrong & (radii > threat.radius)
-    bound = bound_of(prover.analysis)
+    bound = bound_of(prover.slopes)
     vacuous = threat.radius > 0 and float(radii.max()) <= threat.radius / 10
     certificate = Certificate(
         threat=threat,
@@ -160,8 +161,11 @@ def _my_share(prover: Prover, split: Split) -> tuple[Tensor, ...]:
     finite = torch.empty(count, dtype=torch.bool)
 
     def work(part: slice) -> int:
-        margins = prover.margins(split.batch(slice(first + part.start, first + part.stop))[0])
+        inputs = split.batch(slice(first + part.start, first + part.stop))[0]
+        margins = prover.margins(inputs)
         each = prover.radii(margins, constants)
+        if prover.threat.swaps:
+            each = least_radii(prover, inputs, margins.predictions, each)
         predictions[part], finite[part] = margins.predictions, margins.finite
         radii[part], open_classes[part] = each.amin(1), each <= prover.threat.radius
         return len(each)

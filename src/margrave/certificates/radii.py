@@ -21,6 +21,9 @@ from margrave.proofs.lipschitz.pairs import MOST_CLASSES_TABLED, PairsByRow, sca
 from margrave.threats.threat import Threat
 
 ENTRIES_AT_ONCE = 2**21
+# For the global bound, a frozen feature may move this share of its unit. That is too little to
+# cost anything, and unlike a unit of 0 it leaves the graph the very function of the model.
+FROZEN_SHARE = 2.0**-40
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Prover:
     ) -> None:
         self.model, self.threat, self.effort, self.level = model, threat, effort, level
         # A change of size r is at most r · stretch long in l2: √d for l∞.
-        stretch = threat.provable().l2_stretch(math.prod(input_shape))
+        stretch = threat.l2_stretch(input_shape)
         self.stretch = 1.0 if stretch == 1 else up(stretch)
         self.captured = capture(model, input_shape)
         self.units = threat.units(torch.zeros((), dtype=torch.float64))
@@ -70,8 +73,13 @@ class Prover:
 
     def _use(self, scores: Decision) -> None:
         graph, self.slack = scores.graph, scores.slack
-        self.graph = graph if self.threat.scale is None else folded(graph.in_units(self.units))
-        self.analysis = Analysis(self.graph, self.effort)
+        divisors = self.threat.divisors(self.units)
+        self.graph = graph if self.threat.scale is None else folded(graph.in_units(divisors))
+        # ``analysis`` holds for any change, and ``slopes`` for those that the threat allows.
+        self.analysis = self.slopes = Analysis(self.graph, self.effort)
+        if self.threat.freezes:
+            units = divisors.where(self.units > 0, FROZEN_SHARE * divisors)
+            self.slopes = Analysis(folded(graph.in_units(units)), self.effort)
         self.classes = graph.nodes[-1].size
         widest = max(node.size for node in graph.nodes)
         self.batch_size = min(1000, max(16, ENTRIES_AT_ONCE // widest))
@@ -90,14 +98,14 @@ class Prover:
 
     def table(self, method: Method = "least", granularity: Granularity = "pairwise") -> Tensor:
         """Return the most that z_i - z_j can change per unit of the threat's norm."""
-        return scaled(self.analysis.pairs(method, granularity), self.stretch).fill_diagonal_(0)
+        return scaled(self.slopes.pairs(method, granularity), self.stretch).fill_diagonal_(0)
 
     @cached_property
     def constants(self) -> Tensor | PairsByRow:
         """The table, or with very many classes something that gives its rows on demand."""
         if self.classes <= MOST_CLASSES_TABLED:
             return self.table()
-        return PairsByRow(self.analysis.network, self.analysis.bounds(), self.stretch)
+        return PairsByRow(self.slopes.network, self.slopes.bounds(), self.stretch)
 
     def points(self, inputs: Tensor) -> Tensor:
         """Return raw inputs as the graph takes them: never rounded to the model's type."""

@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from margrave.certificates.categories import attempt_variants
 from margrave.certificates.intervals import IntervalStage
 from margrave.certificates.radii import ENTRIES_AT_ONCE, Prover
 from margrave.certificates.record import UNPROVED, Certificate
@@ -51,7 +52,7 @@ class Stage:
     most: int | None = None
 
     def run(self, schedule: "Schedule") -> None:
-        radii, threat = schedule.certificate.radii, schedule.prover.threat
+        radii, threat = schedule.certificate.radii, schedule.threat
         has_ball = Domain.around(schedule.inputs(slice(1)), threat).ball is not None
         wanted = schedule.hopeful & schedule.open_classes.any(1)
         order = radii.argsort(descending=True, stable=True)
@@ -94,6 +95,8 @@ class Schedule:
 
     def __init__(self, prover: Prover, split: Split, certificate: Certificate) -> None:
         self.prover, self.split, self.certificate = prover, split, certificate
+        # Verifiers get one variant of a row at a time, in which the categories are fixed.
+        self.threat = prover.threat.within_categories()
         self.bounds = IntermediateBounds(prover.analysis)
         self.hopeful = certificate.predictions == certificate.labels
         self.open_classes = certificate.open_classes
@@ -164,17 +167,29 @@ class Schedule:
     def _attempt(self, verifier: Verifier, batch: Tensor) -> tuple[Tensor, ...]:
         """Return the examples, the classes that stay open, the losses, and who was refuted."""
         prover, inputs, labels = self.prover, self.inputs(batch), self.certificate.labels[batch]
-        domain, allowance = Domain.around(inputs, prover.threat), prover.allowance_at(inputs)
+        attempt, wanted = partial(self._ask, verifier), self.open_classes[batch]
+        if prover.threat.swaps:
+            found = attempt_variants(prover, attempt, inputs, labels, wanted, len(batch))
+        else:
+            found = attempt(inputs, labels, wanted)
+        return batch, found[0], found[1], batch[found[2]]
+
+    def _ask(
+        self, verifier: Verifier, inputs: Tensor, labels: Tensor, wanted: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        prover = self.prover
+        domain, allowance = Domain.around(inputs, self.threat), prover.allowance_at(inputs)
         robust = Property.robustness(labels, prover.classes, allowance)
-        query = Query(self.bounds, domain, robust, self.open_classes[batch])
+        query = Query(self.bounds, domain, robust, wanted)
         try:
             verdicts = verifier.verify(replace(query, device=placement(prover.model)[0]))
         except torch.OutOfMemoryError:
-            if len(batch) > 1:
+            if len(inputs) > 1:
                 raise
             verdicts = verifier.verify(query)  # One example cannot be halved, so use the CPU.
         still_open = query.wanted & ~verdicts.proved
         logits = prover.graph(domain.anchor).flatten(1)
         kept = (verdicts.lower + allowance[:, None]) / (logits.gather(1, labels[:, None]) - logits)
         losses = (1 - kept).nan_to_num(math.inf).clamp(min=1).where(still_open, 0).amax(1)
-        return batch, still_open, losses, batch[[each for each, _ in verdicts.counterexamples]]
+        refuted = [each for each, _ in verdicts.counterexamples]
+        return still_open, losses, torch.tensor(refuted, dtype=torch.long)

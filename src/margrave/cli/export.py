@@ -65,12 +65,12 @@ def export(
         threat = replace(threat, box=None) if unlimited else threat
     # Deviations of the data at hand are not those of whatever a recipient will judge.
     source = subject.scale_source if subject.own_threat else "given"
-    has_scale = threat is not None and threat.scale is not None
+    has_scale = threat is not None and threat.usual_scale is not None
     about = replace(about, threat=threat, scale_source=source if has_scale else None)
     write_export(subject.model_for(shape), about, out, radius_output=radius_output)
 
     outputs = ["logits", "radius"] if radius_output else ["logits"]
-    sides, units = ", ".join(map(str, shape)), unit_name(threat and threat.scale, source)
+    sides, units = ", ".join(map(str, shape)), unit_name(threat and threat.usual_scale, source)
     lines = [f"Wrote {out}: raw inputs (batch, {sides}) to {' and '.join(outputs)}."]
     if threat:
         lines.append(

@@ -69,6 +69,7 @@ def _lines(result: Mapping[str, Any]) -> list[str]:
     rows = {
         "Data": printable(str(result["data"])),
         "Threat": f"{threat}; {box_name(result['box'])}",
+        **({"Rules": printable(result["rules"])} if result.get("rules") else {}),
     }
     if "sigma" in result:
         rows |= _smoothed_rows(result)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,8 @@ from margrave.data.loading import load_data
 from margrave.data.split import Data
 from margrave.recipes.boxes import with_box
 from margrave.recipes.overrides import overridden
-from margrave.recipes.schema import Box, CertifyTable, JudgementTable, Radius
+from margrave.recipes.rules import rescaled, with_rules
+from margrave.recipes.schema import Box, CertifyTable, ColumnKeys, JudgementTable, Radius
 from margrave.recipes.smoothing import SmoothingTable, smoothing_for
 from margrave.runs.facts import run_facts
 from margrave.runs.folder import RunFolder, default_folder
@@ -36,7 +36,7 @@ from margrave.threats.threat import Norm, ScaleSource, Threat
 TABLES = ("data.", "threat.", "smoothing.", "certify.", "audit.")
 
 
-class ThreatChanges(Strict):
+class ThreatChanges(ColumnKeys):
     norm: Norm | None = None
     radius: Radius | None = None
     box: Box | None = None
@@ -79,8 +79,9 @@ def threat_for(
     """
     changes, loaded = request.threat, data if isinstance(data, Data) else None
     threat, source = subject.threat(changes.norm, changes.radius, loaded), subject.scale_source
+    shape = data.input_shape if isinstance(data, Data) else data
     units = request.data.get("units")
-    if units is not None and (units == "raw") != (threat.scale is None):
+    if units is not None and (units == "raw") != (threat.usual_scale is None):
         checked_options(load_data, {"units": units}, "[data]")
         if changes.radius is None:
             raise InputError(
@@ -90,7 +91,11 @@ def threat_for(
         if units == "std" and loaded is None:
             raise InputError(f"data.units=std needs deviations, and {subject.name} stores none.")
         scale = loaded.scale if loaded and units == "std" else None
-        threat, source = replace(threat, scale=scale), "judged"
+        threat, source = rescaled(threat, scale, shape), "judged"
+    # A stored threat keeps its meaning, so only a new one takes its rules from the data.
+    columns = loaded.columns if loaded and subject.own_threat is None else None
+    names = subject.features or (loaded.test.features if loaded else None)
+    threat = with_rules(threat, changes, shape, columns, names)
     return with_box(threat, changes.box, data), source
 
 

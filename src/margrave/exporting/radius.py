@@ -22,6 +22,10 @@ CAVEAT = (
     "from float32 logits is not a proof, because their rounding is not subtracted, and casting or "
     "quantising the file makes another model. `margrave certify` on the ONNX file gives the proof."
 )
+SAME_CATEGORIES = (
+    "The slopes and the radius are about changes of numbers, with a row's categories as they are. "
+    "To cover changes of category, take the least radius of the row's variants."
+)
 
 
 def constants(prover: Prover) -> dict[str, Any]:
@@ -36,13 +40,14 @@ def constants(prover: Prover) -> dict[str, Any]:
     slopes = (prover if shifts and drops_no_more else own).constants
     is_listed = isinstance(slopes, Tensor) and len(slopes) <= MOST_CLASSES_LISTED
     largest = slopes.max() if isinstance(slopes, Tensor) else 2 * slopes.shares().max()
+    categories = [SAME_CATEGORIES] if prover.threat.swaps else []
     return {
-        "lipschitz_bound": bound_of(own.analysis).value,
+        "lipschitz_bound": bound_of(own.slopes).value,
         "norm": prover.threat.norm,
         "boundary": prover.head.boundary if last.size == 1 else None,
         "largest_slope": float(largest),
         "slopes": slopes.tolist() if isinstance(slopes, Tensor) and is_listed else None,
-        "caveat": " ".join([CAVEAT, *saturating_head(prover)]),
+        "caveat": " ".join([CAVEAT, *categories, *saturating_head(prover)]),
     }
 
 

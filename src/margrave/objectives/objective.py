@@ -1,7 +1,6 @@
 """A training loss: a sum of terms, and the adversary that they share."""
 
 import copy
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -137,7 +136,7 @@ class Objective:
     def _estimate(self, step: Step) -> Estimate:
         if self.estimator is None:
             shape = tuple(step.inputs.shape[1:])
-            stretch = step.threat.provable().l2_stretch(math.prod(shape))
+            stretch = step.threat.l2_stretch(shape)
             plain = stretch == 1 and step.threat.scale is None
             self.estimator = Estimator(
                 self._model or step.model,

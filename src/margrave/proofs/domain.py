@@ -38,7 +38,7 @@ class Domain:
         anchor, reach = threat.scaled(inputs.double()), lengths(torch.maximum(-low, high))
         if radius is None:
             return cls(anchor.flatten(1), low, high, reach)
-        ball = L2Ball(radius, boxed=threat.box is not None)
+        ball = L2Ball(radius, boxed=threat.box is not None or threat.is_restricted)
         return cls(anchor.flatten(1), low, high, reach.clamp(max=radius), ball)
 
     @property

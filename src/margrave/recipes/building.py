@@ -17,6 +17,7 @@ from margrave.objectives.step import TERMS
 from margrave.optim.registry import OPTIMIZERS
 from margrave.recipes.boxes import with_box
 from margrave.recipes.reading import terms_of
+from margrave.recipes.rules import with_rules
 from margrave.recipes.schema import Recipe
 from margrave.recipes.smoothing import smoothing_for
 from margrave.threats.threat import Threat
@@ -30,6 +31,7 @@ def build_data(recipe: Recipe) -> Data:
 
 def build_threat(recipe: Recipe, data: Data) -> Threat:
     threat = Threat(recipe.threat.norm, recipe.threat.radius, box=data.box, scale=data.scale)
+    threat = with_rules(threat, recipe.threat, data.input_shape, data.columns)
     return with_box(threat, recipe.threat.box, data)
 
 

@@ -145,7 +145,9 @@ def _unseen(
     model: nn.Module, data: Data, threat: Threat, objective: Objective, optimizer: Optimizer
 ) -> Iterator[str]:
     """Yield what shapes the training and leaves no trace in the tables."""
-    if threat.scale != dataclasses.replace(threat, scale=data.scale).scale:
+    if threat.rules:
+        yield "a threat with rules for its columns"
+    elif threat.scale != dataclasses.replace(threat, scale=data.scale).scale:
         yield "a threat whose scale is not the data's"
     if threat.box != data.box and _box(threat, data) is None:
         yield "a box that varies within a channel"

@@ -1,8 +1,13 @@
 """The tables of a recipe. Keys that belong to a model, term, attack or optimizer are its own."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    NonNegativeInt,
+    PositiveFloat,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -15,6 +20,8 @@ from pydantic import (
 from margrave.core.settings import Strict, with_fractions
 from margrave.data.augmentation import Augmentation
 from margrave.recipes.smoothing import SmoothingTable
+from margrave.recipes.overrides import flattened
+from margrave.threats.rules import amount_and_share
 from margrave.threats.threat import Effort, Norm
 from margrave.training.settings import Settings
 
@@ -35,6 +42,25 @@ def _worded_box(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 Box = Annotated[
     Literal["none"] | tuple[_End | list[_End], _End | list[_End]], WrapValidator(_worded_box)
 ]
+
+
+def _limit(limit: float | str) -> float | str:
+    """Keep a share as text, and spell infinity as text too, which JSON can hold."""
+    try:
+        amount = amount_and_share(limit)[0]
+    except ValueError:
+        raise ValueError('give an amount, or a share such as "-10%"') from None
+    if isinstance(limit, str) and "%" in limit:
+        return limit.strip()
+    return amount if math.isfinite(amount) else str(amount)
+
+
+def _by_whole_names(table: Any) -> Any:
+    """The dots in a column's name have made nested tables of it."""
+    return flattened(table) if isinstance(table, dict) else table
+
+
+_Limit = Annotated[_End | str, AfterValidator(_limit)]
 
 
 class Open(Strict):
@@ -68,7 +94,22 @@ class ModelTable(Open):
     low_rank: dict[str, Any] | None = None
 
 
-class ThreatTable(Strict):
+class ColumnKeys(Strict):
+    """The keys of ``[threat]`` that speak of columns or channels."""
+
+    frozen: list[str | int] | None = None
+    scale: Annotated[dict[str, PositiveFloat] | None, BeforeValidator(_by_whole_names)] = None
+    limits: Annotated[dict[str, tuple[_Limit, _Limit]] | None, BeforeValidator(_by_whole_names)] = (
+        None
+    )
+    categories: NonNegativeInt | None = None
+
+    @property
+    def are_given(self) -> bool:
+        return any(getattr(self, key) is not None for key in ColumnKeys.model_fields)
+
+
+class ThreatTable(ColumnKeys):
     norm: Norm = "l2"
     radius: Radius
     box: Box | None = None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from margrave.analysis.collapse import collapse_warning, unit_shares
 from margrave.auditing.intervals import confidence_interval
-from margrave.threats.threat import box_name, unit_name
+from margrave.threats.threat import box_name, rules_name, unit_name
 
 Record = dict[str, Any]
 
@@ -70,8 +70,10 @@ class Entry:
 
     @property
     def box(self) -> str | None:
-        record = self.judged or self.smoothed
-        return box_name(record["threat"]["box"]) if record else None
+        if not (record := self.judged or self.smoothed):
+            return None
+        threat = record["threat"]
+        return "; ".join(filter(None, [box_name(threat["box"]), rules_name(threat)]))
 
     @property
     def warnings(self) -> list[str]:

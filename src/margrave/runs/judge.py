@@ -32,7 +32,7 @@ from margrave.runs.judgement import (
 from margrave.runs.rechecking import Rechecker
 from margrave.runs.report import report_on_folder
 from margrave.runs.results import Results, case_folder
-from margrave.threats.threat import ScaleSource, Threat, unit_name
+from margrave.threats.threat import ScaleSource, Threat, rules_name, unit_name
 
 BREAKS_VERSION = 1
 
@@ -65,19 +65,21 @@ class Judge:
         own = own or bool(
             not rechecker.source and rechecker.subject and rechecker.subject.is_own(data)
         )
+        takes_deviations = scale_source == "judged" and threat.usual_scale
         subject = digest([self.weights, reading.tests, threat_identity(threat)])
         self.case = Case(
             case=f"{self._prefix}{subject[:16]}",
             data=data.source,
             norm=threat.norm,
             radius=threat.radius,
-            units=unit_name(threat.scale, scale_source),
+            units=unit_name(threat.usual_scale, scale_source),
+            rules=rules_name(threat.record()),
             box=threat.record()["box"],
             input_shape=data.input_shape,
             data_options=reading.options,
             own_data=own,
             test_identity=reading.tests,
-            scale_identity=reading.scale if scale_source == "judged" and threat.scale else None,
+            scale_identity=reading.scale if takes_deviations else None,
             model_source=rechecker.source,
             model_files=rechecker.model_files,
             status="current",

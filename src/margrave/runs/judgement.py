@@ -36,6 +36,7 @@ class Case(_Part):
     ``test_identity`` covers the whole test set, of which a judgement may take a sample, and
     ``scale_identity`` the data's deviations if the threat took its scale from them.
     A model's smoothed classifier is another case, which has a ``sigma`` and an ``alpha``.
+    ``rules`` says in words what the threat rules out or allows in each column.
     """
 
     case: str
@@ -44,6 +45,7 @@ class Case(_Part):
     radius: float
     units: str
     box: tuple[Any, Any] | None = None
+    rules: str | None = None
     input_shape: tuple[PositiveInt, ...] = ()
     data_options: dict[str, Any] = Field(default_factory=dict)
     own_data: bool = False
@@ -133,6 +135,7 @@ class Judgement(_Part):
         """Return its flat entry in results.json."""
         unused = {"box"} if self.model_identity is None else set()
         unused |= {"sigma", "alpha"} if self.case.sigma is None else set()
+        unused |= {"rules"} if self.case.rules is None else set()
         return {
             "kind": self.kind,
             **self.settings.model_dump(exclude_none=True),

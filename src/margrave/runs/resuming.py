@@ -57,11 +57,14 @@ def training_identity(
 ) -> dict[str, str | None]:
     """Hash what a recipe only names. ``given`` are the splits as loaded, ``used`` as trained on."""
     train, record = given["train"].split, threat.record()
+    # The data's own rules follow from the examples, so only the user's join the scale.
+    rules = threat.rules
+    is_set = rules and (rules.categories or any(rule.limits for rule in rules.columns))
     return {
         "labels": digest([labelled_digest(*given.values()), train.classes, train.features]),
         "generated": labelled_digest(used["generated"]) if "generated" in used else None,
         "box": digest([json.dumps(record["box"])]),
-        "scale": digest([json.dumps(record["scale"])]),
+        "scale": digest(map(json.dumps, [record["scale"], *([record["rules"]] if is_set else [])])),
         "split": labelled_digest(used["train"], used["validation"]),
         "test": labelled_digest(used["test"]),
         **{key: model_identity(model, train.input_shape) for key, model in models.items()},

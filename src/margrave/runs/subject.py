@@ -183,8 +183,8 @@ class Subject:
 
     def _scale(self, files: Files, test: Split, given: Mapping[str, Any]) -> Tensor | None:
         own = self.own_threat
-        if own and own.scale is not None and given.get("units") != "raw":
-            return torch.tensor(own.scale, dtype=torch.float64)
+        if own and own.usual_scale is not None and given.get("units") != "raw":
+            return torch.tensor(own.usual_scale, dtype=torch.float64)
         if (own and "units" not in given) or not counts_in_deviations(files):
             return None
         is_whole = len(test) == len(files.first) and not files.test_name
@@ -239,7 +239,7 @@ def _of_run(name: str, model: nn.Module, folder: RunFolder) -> Subject:
         seen = Seen(complete=False)
     threat = Threat.from_record(facts["threat"])
     source = _place(data["source"], folder)
-    scale = threat.scale if facts["scale_source"] == "training" else None
+    scale = threat.usual_scale if facts["scale_source"] == "training" else None
     return Subject(
         *(name, model, shape, tuple(facts["classes"]), threat),
         features=tuple(facts["features"] or ()) or None,

@@ -168,7 +168,7 @@ def _keyed(data: Data) -> dict[str, Keyed]:
 
 
 def _facts(data: Data, threat: Threat, identity: Mapping[str, str | None]) -> dict[str, Any]:
-    from_data = threat.scale == replace(threat, scale=data.scale).scale
+    from_data = threat.usual_scale == replace(threat, scale=data.scale, rules=None).scale
     return run_facts(data, threat, "training" if from_data else "given") | {"identity": identity}
 
 

@@ -10,14 +10,10 @@ from torch import Generator, Tensor
 
 from margrave.core.tensors import per_example, precise
 from margrave.threats.kind import Kind
+from margrave.threats.rules import whole_steps
 
 if TYPE_CHECKING:
     from margrave.threats.threat import Threat
-
-
-def in_units(changes: Tensor, units: Tensor | None) -> Tensor:
-    """Convert changes to the units of the radius. Nothing else divides by a threat's scale."""
-    return changes if units is None else changes / units
 
 
 class Additive(Kind):
@@ -30,7 +26,12 @@ class Additive(Kind):
         return inputs + parameters
 
     def size(self, threat: "Threat", inputs: Tensor, parameters: Tensor) -> Tensor:
-        flat = threat.scaled(parameters).reshape(len(parameters), math.prod(parameters.shape[1:]))
+        scaled = threat.scaled(parameters)
+        if threat.freezes:
+            scaled = scaled.masked_fill((threat.units(parameters) == 0) & (scaled != 0), math.inf)
+        if swaps := threat.swaps:  # A change of category costs none of the radius.
+            scaled = scaled.masked_fill(swaps.columns(scaled) >= 0, 0)
+        flat = scaled.reshape(len(parameters), math.prod(parameters.shape[1:]))
         return torch.linalg.vector_norm(flat, self.order, dim=1)
 
     def extremes(self, threat: "Threat", inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,8 +40,19 @@ class Additive(Kind):
         # An attacker may hold the box's ends in either type, so take the wider.
         (low, high), (rough_low, rough_high) = threat.limits(exact), threat.limits(inputs)
         ends = (low.minimum(rough_low.double()), high.maximum(rough_high.double()))
-        low, high = ((threat.scaled(end - exact) * outwards).flatten(1) for end in ends)
-        return low.clamp(-threat.radius, 0), high.clamp(0, threat.radius)
+        down, up = (end - exact for end in ends)
+        if threat.is_restricted:
+            (fall, rise), whole = threat.room(exact), threat.whole(exact)
+            steps = whole_steps(threat.radius * threat.units(exact)).where(whole, math.inf)
+            down, up = down.maximum(fall).maximum(-steps), up.minimum(rise).minimum(steps)
+        low, high = ((threat.scaled(end) * outwards).flatten(1) for end in (down, up))
+        low, high = low.clamp(-threat.radius, 0), high.clamp(0, threat.radius)
+        if swaps := threat.swaps:
+            # This is loose. Certificates instead enclose each variant within its categories.
+            free = swaps.columns(exact) >= 0
+            off, on = (threat.scaled(end - exact) * outwards for end in (0, 1))
+            low, high = off.clamp(max=0).where(free, low), on.clamp(min=0).where(free, high)
+        return low, high
 
 
 class Region(ABC):
@@ -95,8 +107,11 @@ class Region(ABC):
         return changes if self.units is None else changes * self.units
 
     def scaled(self, changes: Tensor) -> Tensor:
-        """Convert changes from the units of the inputs to those of the radius."""
-        return in_units(changes, self.units)
+        """Convert changes from the inputs' units to the radius's. Frozen features get 0."""
+        if self.units is None:
+            return changes
+        scaled = changes / self.units
+        return scaled.masked_fill(self.units == 0, 0) if self.threat.freezes else scaled
 
     def changes(self, points: Tensor) -> Tensor:
         """Return the way from the inputs to ``points``, in the units of the radius."""

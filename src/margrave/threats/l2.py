@@ -83,7 +83,7 @@ class L2(Additive, Provable):
     order, region = 2, L2Region
 
     def enclose(self, threat: Threat, inputs: Tensor) -> Enclosure:
-        return Enclosure(*self.extremes(threat, inputs), threat.radius)
+        return Enclosure(*self.extremes(threat, inputs), None if threat.swaps else threat.radius)
 
     def l2_stretch(self, features: int) -> float:
         return 1.0

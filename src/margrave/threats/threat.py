@@ -3,17 +3,21 @@
 import math
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import KW_ONLY, dataclass, fields
-from functools import lru_cache
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cache
 from typing import Annotated, Any, Literal, get_args
 
 import torch
-from pydantic import AfterValidator
+from pydantic import AfterValidator, TypeAdapter
 from torch import Tensor
 
 from margrave.core.errors import InputError, UnboundedError, unknown
-from margrave.threats.additive import Additive, Region, in_units
+from margrave.threats.additive import Additive, Region
+from margrave.threats.categories import Swaps, swaps_of
+from margrave.threats.constants import exact, listed, plain, tensor_like
 from margrave.threats.kind import KINDS, Kind, Provable
+from margrave.threats.restricted import RestrictedRegion
+from margrave.threats.rules import Rules
 
 Effort = Literal["quick", "default", "complete"]
 ScaleSource = Literal["training", "judged", "given"]
@@ -55,7 +59,7 @@ def unit_name(scale: object, source: ScaleSource | None = "training") -> str:
 
 def box_name(box: Any) -> str:
     """Say where attacked inputs must stay: "inputs stay in [0, 1]", or that nothing limits them."""
-    low, high = (_exact(end) for end in _plain(box or (-math.inf, math.inf), "box="))
+    low, high = (exact(end) for end in plain(box or (-math.inf, math.inf), "box="))
     if low.isinf().all() and high.isinf().all():
         return "no box: inputs may take any value"
     span = f"[{low.min():.6g}, {high.max():.6g}]"
@@ -71,6 +75,7 @@ class Threat:
     ``norm`` names the kind of change: "l2" and "linf" add a δ whose size is ``‖δ / scale‖``.
     ``box`` is ``(low, high)``, or None for no limits. Its ends and ``scale`` are numbers, or
     arrays that broadcast over one input. For example, ``Threat("linf", 8 / 255)``.
+    A scale of 0 freezes a feature. ``rules`` hold what a recipe says of a table's columns.
     """
 
     norm: Norm
@@ -78,17 +83,27 @@ class Threat:
     _: KW_ONLY
     box: tuple[Any, Any] | None = (0.0, 1.0)
     scale: Any = None
+    rules: Rules | None = None
 
     def __post_init__(self) -> None:
         _checked_norm(self.norm)
         object.__setattr__(self, "radius", _checked_radius(self.radius))
         if self.box is not None:
             object.__setattr__(self, "box", _checked_box(self.box))
+        if self.rules is not None and not isinstance(self.rules, Rules):
+            object.__setattr__(self, "rules", _rules_reader().validate_python(self.rules))
+        swaps, freezes = self.swaps, False
         if self.scale is not None:
-            object.__setattr__(self, "scale", _plain(self.scale, "scale="))
-            scale = _exact(self.scale)
-            if not (scale.isfinite() & (scale > 0)).all():
-                raise InputError("Every entry of scale= must be finite and above 0.")
+            object.__setattr__(self, "scale", plain(self.scale, "scale="))
+            scale = exact(self.scale)
+            if not (scale.isfinite() & (scale >= 0)).all():
+                raise InputError("Every entry of scale= must be finite, and 0 or more.")
+            if not scale.any() and not swaps:
+                raise InputError("The threat freezes everything: every entry of scale= is 0.")
+            freezes = not scale.all()
+        if self.rules and not freezes and not all(rule.moves for rule in self.rules.columns):
+            raise InputError("scale= must be 0 for the frozen and categorical columns of rules=.")
+        object.__setattr__(self, "_freezes", freezes)
 
     def __str__(self) -> str:
         return f"{self.norm} {self.radius:.4g}"
@@ -96,6 +111,38 @@ class Threat:
     @property
     def kind(self) -> Kind:
         return KINDS[self.norm]()
+
+    @property
+    def freezes(self) -> bool:
+        """Whether the scale of some feature is 0."""
+        return bool(vars(self).get("_freezes"))
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether it forbids some changes that lie in the ball and the box."""
+        return self.freezes or self.rules is not None
+
+    @property
+    def swaps(self) -> Swaps | None:
+        """The changes of category that it allows, if any."""
+        return swaps_of(self.rules) if self.rules and self.rules.categories else None
+
+    @property
+    def usual_scale(self) -> Any:
+        """The scale before the rules froze columns or gave them units."""
+        return self.rules.usual if self.rules else self.scale
+
+    def within_categories(self) -> "Threat":
+        """Return the same threat, except that no category may change."""
+        other = copy(self)
+        object.__setattr__(other, "rules", self.rules and replace(self.rules, categories=0))
+        return other
+
+    def l2_stretch(self, shape: tuple[int, ...]) -> float:
+        """Return the largest l2 length of a change of size 1. Frozen features add nothing."""
+        moving = exact(self.scale).expand(shape).count_nonzero() if self.freezes else None
+        features = math.prod(shape) if moving is None else max(1, int(moving))
+        return self.provable().l2_stretch(features)
 
     def additive(self) -> Additive:
         """Return the kind, for work that needs the changes to be sums, or refuse."""
@@ -113,7 +160,12 @@ class Threat:
         self, inputs: Tensor, radii: Tensor | None = None, dtype: torch.dtype | None = None
     ) -> Region:
         """Return the points that an additive threat allows around each input."""
-        return self.additive().region(inputs, self, radii, dtype)
+        free = self.additive().region(inputs, self, radii, dtype)
+        if not self.is_restricted:
+            return free
+        if radii is None:
+            radii = inputs.new_full((len(inputs),), self.radius, dtype=torch.float64)
+        return RestrictedRegion(free, radii.to(inputs.device, torch.float64))
 
     def at(self, radius: float) -> "Threat":
         """Return the same threat with another radius."""
@@ -129,29 +181,63 @@ class Threat:
     def limits(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """Return the ends of the box in the type and device of ``like``; infinite if none."""
         low, high = self.box or (-math.inf, math.inf)
-        return _like(like, low), _like(like, high)
+        return tensor_like(like, low), tensor_like(like, high)
 
     def inner_limits(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """Return ``limits`` rounded inwards, so that what lies between is exactly in the box."""
         low, high = self.box or (-math.inf, math.inf)
-        return _like(like, low, towards=1), _like(like, high, towards=-1)
+        return tensor_like(like, low, towards=1), tensor_like(like, high, towards=-1)
 
     def units(self, like: Tensor) -> Tensor:
         """Return the change in each feature that counts as 1."""
-        return _like(like, 1.0 if self.scale is None else self.scale)
+        return tensor_like(like, 1.0 if self.scale is None else self.scale)
+
+    def divisors(self, like: Tensor) -> Tensor:
+        """Return the units, with a stand-in above 0 for each frozen feature."""
+        units = self.units(like)
+        if not self.freezes:
+            return units
+        usual = tensor_like(like, 1.0 if self.usual_scale is None else self.usual_scale)
+        return units.where(units > 0, usual.where(usual > 0, 1))
 
     def scaled(self, changes: Tensor) -> Tensor:
         """Convert changes from the units of the inputs to those of the radius."""
-        return in_units(changes, None if self.scale is None else self.units(changes))
+        return changes if self.scale is None else changes / self.divisors(changes)
+
+    def room(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return how far each number of a float64 batch may fall (≤ 0) and rise, at any radius."""
+        far = torch.full_like(inputs, math.inf)
+        down, up = self.rules.room(inputs) if self.rules else (-far, far)
+        frozen = self.units(inputs) == 0
+        return down.masked_fill(frozen, 0), up.masked_fill(frozen, 0)
+
+    def whole(self, inputs: Tensor) -> Tensor:
+        """Mark the values that must stay whole numbers."""
+        return self.rules.whole(inputs) if self.rules else torch.zeros_like(inputs).bool()
+
+    def permits(self, points: Tensor, inputs: Tensor) -> Tensor:
+        """Mark the points that keep to the frozen features and the rules, whatever their size."""
+        points, inputs = points.double(), inputs.double()
+        (down, up), changes = self.room(inputs), points - inputs
+        kept = (down <= changes) & (changes <= up)
+        kept = kept & ((points == points.round()) | ~self.whole(inputs))
+        if (swaps := self.swaps) is None:
+            return kept.flatten(1).all(1)
+        return (kept | (swaps.columns(inputs) >= 0)).all(1) & swaps.permit(points, inputs)
 
     def size(self, changes: Tensor) -> Tensor:
-        """Measure a batch of added changes, one number per example."""
+        """Measure a batch of added changes, one number per example; ∞ if a frozen feature moves."""
         return self.additive().size(self, changes.new_zeros(()), changes)
 
     def check(self, inputs: Tensor) -> None:
         """Refuse a batch that is not finite or that the box or scale does not fit."""
         shape = inputs.shape[1:]
         low, high = self.limits(inputs)
+        if self.rules and shape[:1] != (self.rules.places,):
+            raise InputError(
+                f"The threat's rules are for {self.rules.places} features or channels, which does "
+                f"not fit inputs of shape {tuple(shape)}."
+            )
         for name, values in (("box=", low), ("box=", high), ("scale=", self.units(inputs))):
             sides = zip(reversed(values.shape), reversed(shape), strict=False)
             if values.ndim > len(shape) or any(ours not in (1, theirs) for ours, theirs in sides):
@@ -170,65 +256,42 @@ class Threat:
 
     def record(self) -> dict[str, Any]:
         """Return the threat as JSON values. An open end of the box is "inf" or "-inf"."""
-        box = self.box and [_listed(end) for end in self.box]
-        return {"norm": self.norm, "radius": self.radius, "box": box, "scale": _listed(self.scale)}
+        box = self.box and [listed(end) for end in self.box]
+        record = {"norm": self.norm, "radius": self.radius, "box": box, "scale": listed(self.scale)}
+        # The record names stored figures, so a threat without rules has no key for them.
+        return record | ({"rules": self.rules.record()} if self.rules else {})
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Threat":
-        return cls(**{each.name: record[each.name] for each in fields(cls)})
+        norm, radius, box, scale = (record[key] for key in ("norm", "radius", "box", "scale"))
+        return cls(norm, radius, box=box, scale=scale, rules=record.get("rules"))
 
 
-def _exact(values: Any) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64, device="cpu")
+@cache
+def _rules_reader() -> TypeAdapter[Rules]:
+    return TypeAdapter(Rules)
 
 
-def _like(like: Tensor, values: Any, towards: int = 0) -> Tensor:
-    # A tracer's tensors hold no values, and must not be remembered.
-    make = _uploaded.__wrapped__ if torch.compiler.is_compiling() else _uploaded
-    return make(values, like.dtype, like.device, towards).clone()
-
-
-@lru_cache(maxsize=32)
-def _uploaded(values: Any, dtype: torch.dtype, device: torch.device, towards: int) -> Tensor:
-    """Round to ``dtype``: up (1), down (-1) or to the nearest (0). A GPU is sent each only once."""
-    rounded = torch.tensor(values, dtype=dtype, device="cpu")
-    if towards:
-        passed = towards * (rounded.double() - _exact(values)) < 0
-        back = rounded.nextafter(torch.full_like(rounded, towards * math.inf))
-        rounded = back.where(passed, rounded)
-    return rounded.to(device)
+def rules_name(record: Mapping[str, Any]) -> str | None:
+    """Say what the threat of this record rules out or allows, besides its ball and its box."""
+    threat = Threat.from_record(record)
+    if threat.rules is None and threat.freezes:
+        return "features of scale 0 are frozen"
+    return str(threat.rules or "") or None
 
 
 def _checked_radius(given: Any) -> float:
-    radius = _plain(given, "radius")
+    radius = plain(given, "radius")
     if not isinstance(radius, float) or not 0 <= radius < math.inf:
         raise InputError(f"The radius must be a finite number, 0 or more, not {given}.")
     return radius
 
 
-def _plain(values: Any, name: str) -> Any:
-    """Copy a number or array into floats and nested tuples, which compare and hash."""
-    if hasattr(values, "tolist"):
-        values = values.tolist()
-    if isinstance(values, list | tuple):
-        return tuple(_plain(value, name) for value in values)
-    try:
-        return float(values)
-    except (TypeError, ValueError):
-        raise InputError(f"{name} must hold numbers, not {values!r}.") from None
-
-
-def _listed(values: Any) -> Any:
-    if isinstance(values, tuple):
-        return [_listed(value) for value in values]
-    return values if values is None or math.isfinite(values) else str(values)
-
-
 def _checked_box(box: Any) -> tuple[Any, Any]:
-    ends = _plain(box, "box=")
+    ends = plain(box, "box=")
     try:
         low, high = ends
-        ordered = bool((_exact(low) <= _exact(high)).all())
+        ordered = bool((exact(low) <= exact(high)).all())
     except (TypeError, ValueError, RuntimeError):
         ordered = False
     if not ordered:
