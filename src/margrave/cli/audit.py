@@ -8,7 +8,7 @@ from margrave.cli import options as flags
 def audit(
     model: flags.Model,
     job: flags.Judging,
-    require: flags.Require = None,
+    gate: flags.Gate,
     resume: flags.Resume = False,
     overwrite: flags.Overwrite = False,
 ) -> None:
@@ -24,4 +24,4 @@ def audit(
         )
         made = judge.audit(request.audit, proof, seed=job.seed or 0, resume=resume)
         result = judge.result(made, report=True)
-    conclude(result, require, "attacked", as_json=job.as_json)
+    conclude(result, gate, "attacked", as_json=job.as_json)

@@ -9,7 +9,7 @@ from margrave.core.errors import InputError, warn
 def certify(
     model: flags.Model,
     job: flags.Judging,
-    require: flags.Require = None,
+    gate: flags.Gate,
     resume: flags.Resume = False,
     overwrite: flags.Overwrite = False,
 ) -> None:
@@ -26,4 +26,4 @@ def certify(
             warn("--effort has no effect on a smoothed certificate; smoothing.max_draws has.")
         with resumable() if is_smoothed else nullcontext():
             result = judge.result(judge.certify(request.certify), report=True)
-    conclude(result, require, "certified", as_json=job.as_json)
+    conclude(result, gate, "certified", as_json=job.as_json)

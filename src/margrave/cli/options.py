@@ -23,10 +23,13 @@ def _number(text: str) -> float:
         raise BadParameter(f"{ADVICE}, not {text!r}.") from None
 
 
-def _a_fraction(require: float | None) -> float | None:
-    if require is not None and not 0 <= require <= 1:
-        raise InputError(f"--require takes a fraction from 0 to 1, such as 0.6, not {require}.")
-    return require
+def _fraction(flag: str, text: str) -> Any:
+    def checked(value: float | None) -> float | None:
+        if value is not None and not 0 <= value <= 1:
+            raise InputError(f"{flag} takes a fraction from 0 to 1, such as 0.6, not {value}.")
+        return value
+
+    return Option(flag, metavar="FRACTION", parser=_number, callback=checked, help=text)
 
 
 Data = Annotated[str | None, Option("--data", help="A data set's name or path.")]
@@ -40,16 +43,6 @@ Device = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N. Def
 Effort = Annotated[
     str | None,
     Option("--effort", metavar="quick|default|complete", help="How hard to prove and attack."),
-]
-Require = Annotated[
-    float | None,
-    Option(
-        "--require",
-        metavar="FRACTION",
-        parser=_number,
-        callback=_a_fraction,
-        help="Exit with code 3 below this accuracy: 0.6, or 37/60.",
-    ),
 ]
 Smooth = Annotated[
     str | None,
@@ -110,6 +103,33 @@ class Judging(Job):
         int | None, Option("--limit", min=1, help="Judge a sample of N test examples.")
     ] = None
     effort: Effort = None
+
+
+@dataclass
+class Gate:
+    """The accuracy below which a command exits with code 3."""
+
+    require: Annotated[
+        float | None,
+        _fraction("--require", "Exit with code 3 below this accuracy: 0.6, or 37/60."),
+    ] = None
+    require_each: Annotated[
+        float | None, _fraction("--require-each", "Like --require, for every class.")
+    ] = None
+    confidence: Annotated[
+        float | None,
+        _fraction("--confidence", "Require it of the lower end of this interval: 0.95."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.confidence is not None and not self.is_set:
+            raise InputError("--confidence needs --require or --require-each.")
+        if self.confidence is not None and not 0 < self.confidence < 1 - 1e-15:
+            raise InputError("--confidence must lie between 0 and 1, as 0.95 does.")
+
+    @property
+    def is_set(self) -> bool:
+        return self.require is not None or self.require_each is not None
 
 
 @dataclass

@@ -12,8 +12,11 @@ from typing import Any
 import typer
 
 from margrave.cli.failures import REQUIREMENT_MISSED
+from margrave.cli.gates import held_against
+from margrave.cli.options import Gate
+from margrave.core.baselines import has_rare_class
 from margrave.core.collectives import is_main
-from margrave.core.figures import ROUNDINGS, interval, percent, shortfall, significant
+from margrave.core.figures import ROUNDINGS, interval, percent, significant
 from margrave.core.files import to_json, write_text
 from margrave.core.progress import note
 from margrave.core.text import printable
@@ -21,6 +24,7 @@ from margrave.smoothing.record import confidence
 from margrave.threats.threat import box_name
 
 FORMULA = re.compile(r"[\t\r]|\s*[-=+@＝＋－＠](?![0-9.]+\Z)")
+MOST_CLASSES_SHOWN = 10
 UNPROVED_REQUIREMENT = (
     "Nothing is proved for this model, so --require tests the attacked accuracy, which is only "
     "a ceiling. To require a proof, use margrave certify --require."
@@ -37,9 +41,7 @@ def show_warnings(result: Mapping[str, Any]) -> None:
         note(f"Warning: {warning}")
 
 
-def conclude(
-    result: Mapping[str, Any], require: float | None, kind: str | None, *, as_json: bool
-) -> None:
+def conclude(result: Mapping[str, Any], gate: Gate, kind: str | None, *, as_json: bool) -> None:
     """Show a judgement, and exit with its own code if the ``kind`` of accuracy is too low.
 
     With no ``kind`` that is the certified accuracy or, where there is none, the attacked one.
@@ -50,17 +52,14 @@ def conclude(
         kind = f"smoothed_{kind or 'certified'}"
     elif kind is None and result["certified_accuracy"] is None:
         kind = "attacked"
-        warnings += [] if require is None else [UNPROVED_REQUIREMENT]
-    kind = kind or "certified"
-    reached = result[f"{kind}_accuracy"]
-    met = require is None or reached >= require
-    gate = {"accuracy": kind, "required": require, "met": met}
-    result = {**result, "warnings": warnings, "requirement": None if require is None else gate}
+        warnings += [UNPROVED_REQUIREMENT] if gate.is_set else []
+    requirement, misses = held_against(gate, result, kind or "certified")
+    result = {**result, "warnings": warnings, "requirement": requirement}
     show_warnings(result)
     show(result, _lines(result), as_json=as_json)
-    if require is not None and not met:
-        less, more = shortfall(reached, require, ROUNDINGS[kind])
-        note(f"The {kind.replace('_', ' ')} accuracy, {less}, is below the required {more}.")
+    if misses:
+        for line in misses[:MOST_CLASSES_SHOWN]:
+            note(line)
         raise typer.Exit(REQUIREMENT_MISSED)
 
 
@@ -87,6 +86,9 @@ def _lines(result: Mapping[str, Any]) -> list[str]:
             f"({result['audit_effort']} audit; "
             f"95% interval {interval(result['intervals']['attacked_accuracy'])})"
         )
+    if lines := _class_lines(result):
+        balanced = f"{percent(result['balanced_accuracy'])}, the mean of the classes' clean ones"
+        rows["Balanced accuracy"] = f"\n{'':20}".join([balanced, *lines])
     if best := result.get("most_thorough"):
         of = "smoothed_" if "sigma" in result else ""
         counts = {f"{of}certified": best["examples"], f"{of}attacked": best.get("audited_examples")}
@@ -115,6 +117,20 @@ def _smoothed_rows(result: Mapping[str, Any]) -> dict[str, str]:
             f"95% interval {interval(result['intervals']['smoothed_attacked_accuracy'])})"
         )
     return rows
+
+
+def _class_lines(result: Mapping[str, Any]) -> list[str]:
+    """List the weakest classes, if one is rare enough to hide in the overall figures."""
+    classes = {name: row for name, row in (result.get("by_class") or {}).items() if row["examples"]}
+    if "sigma" in result or not has_rare_class([row["examples"] for row in classes.values()]):
+        return []
+    kinds = ("clean", "certified", "attacked")
+    weakest = sorted(classes.items(), key=lambda item: item[1]["clean_accuracy"])
+    return [
+        f"{printable(name)} ({row['examples']:,}): "
+        + ", ".join(f"{k} {_share(row, k)}" for k in kinds if row[f"{k}_accuracy"] is not None)
+        for name, row in weakest[:MOST_CLASSES_SHOWN]
+    ]
 
 
 def _share(result: Mapping[str, Any], kind: str) -> str:

@@ -3,7 +3,7 @@
 from margrave.cli import options as flags
 
 
-def run(training: flags.Training, job: flags.Judging, require: flags.Require = None) -> None:
+def run(training: flags.Training, job: flags.Judging, gate: flags.Gate) -> None:
     """Train, certify, audit and report.
 
     --require applies to the certified accuracy or, if the model cannot be bounded, the attacked.
@@ -18,4 +18,4 @@ def run(training: flags.Training, job: flags.Judging, require: flags.Require = N
         result = train_and_judge(
             recipe, data, out, job.device, resume=resume, overwrite=overwrite, report=True
         )
-    conclude(result, require, None, as_json=job.as_json)
+    conclude(result, gate, None, as_json=job.as_json)

@@ -8,6 +8,13 @@ from margrave.core.figures import percent
 from margrave.core.text import first_few
 
 MOST_NAMED = 5
+# A class is rare if the largest has more than this many times its examples.
+RARE = 3
+
+
+def has_rare_class(sizes: Sequence[int]) -> bool:
+    present = [size for size in sizes if size]
+    return bool(present) and max(present) > RARE * min(present)
 
 
 def baseline_warnings(
@@ -32,7 +39,10 @@ def baseline_warnings(
         subject = f"The class {names} is" if len(missed) == 1 else f"The classes {names} are"
         warnings.append(f"{subject} never predicted on these {count:,} examples.")
     largest, correct = int(sizes.max()), int((predictions == labels).sum())
-    if largest >= correct:
+    # A model that finds a rare class pays for it in accuracy, and is no constant one in disguise.
+    recalls = [(predictions[labels == each] == each).double().mean() for each in present]
+    finds_the_rare = has_rare_class(sizes.tolist()) and sum(recalls) >= 1.2
+    if largest >= correct and not finds_the_rare:
         warnings.append(
             f"The model does no better than the majority class: always answering {majority} "
             f"scores {percent(largest / count)} on these {count:,} examples under any threat, and "

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from margrave.core.baselines import has_rare_class
 from margrave.core.errors import InputError
 from margrave.data.loading import are_signals, moments, recipe_options
 from margrave.data.split import Data
@@ -18,6 +19,8 @@ SURVEYED_EXAMPLES = 5000
 # With fewer validation examples, picking the best epoch picks mostly noise.
 ENOUGH_TO_SELECT = 500
 MOST_EPOCHS = 100
+# A business table with more training rows than this trains at a share of the threat's radius.
+FULL_RADIUS_ROWS = 3000
 # The picked loss pays for margins with a Lipschitz estimate. That suits these architectures; one
 # with attention has no estimate, and one with batch normalisation a useless one.
 _TRAINED_FOR_MARGINS = (
@@ -44,7 +47,7 @@ def choose_recipe(
     is_signal = are_signals(data.options)
     model = _for_signals(data, model) if is_signal else model
     train = _schedule(data, *((1500, 10) if is_image or is_signal else (400, 5)))
-    tables = {
+    tables: Tables = {
         "version": VERSION,
         "data": {"source": data.source, **recipe_options(data)},
         "model": {"name": "bronet", **model},
@@ -53,6 +56,12 @@ def choose_recipe(
         "optimizer": {"name": "adam", "lr": 0.005},
         "train": train,
     }
+    if has_rare_class(data.train.labels.bincount().tolist()):
+        train["balance"] = True
+    if data.columns and (train.get("balance") or any(each.categories for each in data.columns)):
+        _for_business_tables(tables, len(data.train))
+    if data.columns and all(column.categories for column in data.columns):
+        tables["threat"]["categories"] = 1  # Nothing else could change.
     given = dict(overrides or {})
     if not start and wants_intervals(flat := flattened(given)):
         tables = for_intervals(tables | {"train": _schedule(data, *LENGTH)}, data, flat, is_image)
@@ -100,6 +109,16 @@ def _sentence(recipe: Recipe, data: Data, is_image: bool) -> str:
         f"Picked for {count:,} training {inputs} in {len(data.classes):,} classes: {network}, "
         f"{loss}, {recipe.optimizer.name}, {epochs} epoch{'s' * (epochs > 1)}, and the "
         f"{threat.norm} radius {threat.radius:.4g} in {unit_name(data.scale, 'training')}."
+        f"{_on_balance(data) if recipe.train.balance else ''}"
+    )
+
+
+def _on_balance(data: Data) -> str:
+    labels, sizes = data.train.labels.unique(return_counts=True)
+    name, share = data.classes[int(labels[sizes.argmin()])], int(sizes.min()) / len(data.train)
+    return (
+        f" The class {name!r} has {share:.1%} of the examples, so training weighs the classes "
+        "equally; train.balance=false turns that off."
     )
 
 
@@ -128,6 +147,16 @@ def _for_signals(data: Data, dense: Tables) -> Tables:
     """Take the ``dense`` network's means and radius, and standardise each channel."""
     std = dense["std"] if data.scale is None else data.scale.flatten().tolist()
     return {"name": "bronet1d", "mean": dense["mean"], "std": std}
+
+
+def _for_business_tables(tables: Tables, count: int) -> None:
+    """Put accuracy first. Margins guard a small table from overfitting, and cost a large one."""
+    loss = {"offset": 0.0, "temperature": 0.25, "annealing": 0.0}
+    tables["objective"]["terms"]["logit_annealing"] |= loss
+    share = _rounded(min(1.0, max(0.25, (FULL_RADIUS_ROWS / count) ** 0.7)))
+    tables["train"]["radius_schedule"] = [[0.0, share]]
+    # The few validation rows of a rare class would pick an epoch by chance.
+    tables["train"] |= {"select": "last", "epochs": max(tables["train"]["epochs"], 8)}
 
 
 def _for_images(data: Data) -> tuple[Tables, float, Tables]:

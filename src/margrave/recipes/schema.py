@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    NonNegativeInt,
-    PositiveFloat,
     ConfigDict,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -19,8 +19,8 @@ from pydantic import (
 
 from margrave.core.settings import Strict, with_fractions
 from margrave.data.augmentation import Augmentation
-from margrave.recipes.smoothing import SmoothingTable
 from margrave.recipes.overrides import flattened
+from margrave.recipes.smoothing import SmoothingTable
 from margrave.threats.rules import amount_and_share
 from margrave.threats.threat import Effort, Norm
 from margrave.training.settings import Settings

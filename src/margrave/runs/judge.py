@@ -20,6 +20,7 @@ from margrave.data.identity import examples_identity
 from margrave.data.split import Data, Split
 from margrave.recipes.schema import CertifyTable, JudgementTable
 from margrave.runs.analyses import store_analyses
+from margrave.runs.classes import class_figures, marks_of
 from margrave.runs.judgement import (
     Case,
     Figures,
@@ -102,7 +103,7 @@ class Judge:
         found = audit(self.model, examples, self.threat, effort=effort, seed=seed, resume=progress)
         breaks = case_folder(self.folder, self.case) / f"{name}.safetensors"
         on_main(lambda: found.write_breaks(breaks, {"version": str(BREAKS_VERSION)}))
-        record = found.record()
+        record = self._with_classes(found.record())
         figures = {key: value for key, value in record.items() if key != "certified_accuracy"}
         judged = [(self._judgement("audit", examples, settings, figures), record)]
         if found.certificate:
@@ -149,11 +150,14 @@ class Judge:
     def _of_certificate(
         self, certificate: Certificate, examples: Split
     ) -> tuple[Judgement, dict[str, Any]]:
-        record = certificate.record()
+        record = self._with_classes(certificate.record())
         accuracies = ("clean_accuracy", "certified_accuracy", "global_certified_accuracy")
         intervals = {name: confidence_interval(record[name], len(examples)) for name in accuracies}
         settings, figures = Settings.model_validate(record), record | {"intervals": intervals}
         return self._judgement("certificate", examples, settings, figures), record
+
+    def _with_classes(self, record: dict[str, Any]) -> dict[str, Any]:
+        return record | class_figures(record["labels"], marks_of(record), self.data.classes)
 
     def _judgement(
         self, kind: Kind, examples: Split, settings: Settings, record: Mapping[str, Any]

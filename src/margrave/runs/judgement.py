@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from margrave.core.contents import digest
 from margrave.core.figures import ROUNDINGS
 from margrave.core.settings import Share
+from margrave.runs.classes import merged_classes
 from margrave.threats.threat import Effort, Norm, Threat
 
 Kind = Literal["certificate", "audit", "smoothed_certificate", "smoothed_audit"]
@@ -89,6 +90,8 @@ class Figures(_Part):
     smoothed_certified_accuracy: Share | None = None
     smoothed_attacked_accuracy: Share | None = None
     mean_draws: float | None = None
+    balanced_accuracy: Share | None = None
+    by_class: dict[str, dict[str, NonNegativeInt | Share | None]] | None = None
     intervals: dict[str, tuple[Share, Share]]
     bound: float | None = None
     hash: str | None = None
@@ -175,6 +178,8 @@ def summary(judgements: Mapping[Kind, Judgement]) -> dict[str, Any]:
             "audit_effort": audit.settings.effort,
             "audited_examples_identity": audit.examples_identity,
         }
+    merged.setdefault("balanced_accuracy", None)
+    merged["by_class"] = merged_classes([each.figures.by_class for each in given])
     merged["warnings"] = list(dict.fromkeys(w for each in given for w in each.figures.warnings))
     kind = "smoothed_" if "sigma" in merged else ""
     floor, ceiling = merged[f"{kind}certified_accuracy"], merged[f"{kind}attacked_accuracy"]

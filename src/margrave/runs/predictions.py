@@ -114,7 +114,7 @@ def predictions(
     about = {
         "norm": threat.norm,
         "radius": threat.radius if abstain else None,
-        "units": unit_name(threat.scale, scale_source),
+        "units": unit_name(threat.usual_scale, scale_source),
         "box": threat.record()["box"],
     }
     if settings := smoothing_for(smoothing, threat, split.input_shape, subject.sigma):

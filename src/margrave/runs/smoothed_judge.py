@@ -100,6 +100,7 @@ class SmoothedJudge(Judge):
     ) -> tuple[Judgement, dict[str, Any]]:
         names = [name for name in record if name.endswith("_accuracy")]
         intervals = {name: confidence_interval(record[name], len(examples)) for name in names}
+        record = self._with_classes(record)
         figures = record | {"intervals": intervals}
         return self._judgement(kind, examples, self._settings(examples, effort), figures), record
 

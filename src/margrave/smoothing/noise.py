@@ -24,7 +24,7 @@ SIGMA_PER_RADIUS = 0.8
 LEAST_FOR_PIXELS = 4 / 255
 STEPS_PER_SIGMA = 256
 # The parts of a threat that keep its changes inside an l2 ball.
-COVERED = ("norm", "radius", "box", "scale")
+COVERED = ("norm", "radius", "box", "scale", "rules")
 
 
 def l2_radius(threat: Threat, input_shape: Sequence[int]) -> float:
@@ -34,6 +34,11 @@ def l2_radius(threat: Threat, input_shape: Sequence[int]) -> float:
         raise InputError(
             f"Smoothing does not cover the threat {threat.norm!r}. Use l2 or linf, or audit the "
             "model without smoothing."
+        )
+    if threat.swaps:
+        raise InputError(
+            "Smoothing does not cover changes of category. Set threat.categories=0, or certify "
+            "and audit without smoothing."
         )
     for part in fields(threat):
         if part.name not in COVERED and getattr(threat, part.name):

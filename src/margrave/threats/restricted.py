@@ -3,7 +3,6 @@
 import math
 from copy import copy
 
-import torch
 from torch import Generator, Tensor
 
 from margrave.core.tensors import per_example

@@ -118,7 +118,7 @@ class Rules:
 
     def scale(self, axes: int) -> Any:
         """Return the scale for inputs of that many axes: 0 wherever no number may move."""
-        given = exact(self.by_place(lambda rule: rule.moves * (rule.unit or math.nan), 0.0))
+        given = exact(self.by_place(lambda r: (r.unit or math.nan) if r.moves else 0, 0))
         if given.isnan().all():
             return self.usual
         given = given.view(-1, *[1] * (axes - 1))
@@ -181,7 +181,8 @@ class Rules:
     def _table(self) -> tuple[Any, ...]:
         def row(rule: Rule) -> tuple[float, ...]:
             gap = -1 if rule.gap is None else rule.gap
-            return (*rule.ends, float(rule.whole), float(rule.non_negative), gap)
+            ends = rule.ends if rule.moves else (0.0,) * 4
+            return (*ends, float(rule.whole), float(rule.non_negative), gap)
 
         return self.by_place(row, (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1))
 

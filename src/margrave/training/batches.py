@@ -41,7 +41,10 @@ class Batch:
 
 
 class Batches:
-    """An epoch is one pass over the real examples in whole batches, in a fresh order."""
+    """An epoch is one pass over the real examples in whole batches, in a fresh order.
+
+    With ``balance``, an epoch is as long, but shows every class equally often.
+    """
 
     def __init__(
         self, real: Source, generated: Source | None, settings: Settings, like: Tensor, classes: int
@@ -61,7 +64,7 @@ class Batches:
         epoch, position = divmod(step, self.per_epoch)
         if self._order[0] != epoch:
             shuffler = Generator().manual_seed(seed_for(self.settings.seed, epoch))
-            self._order = epoch, torch.randperm(len(self.real.split), generator=shuffler)
+            self._order = epoch, self._shuffled(shuffler)
         # Every process draws for the whole batch, then reads only its own part.
         common = Generator().manual_seed(seed_for(self.settings.seed, epoch, position))
         picks = [(self.real, self._order[1][position * self.size : (position + 1) * self.size])]
@@ -79,6 +82,18 @@ class Batches:
             inputs, labels = (torch.cat(column) for column in zip(*loaded, strict=True))
             inputs, targets = self.real.augmentation.mix(inputs, labels, self.classes, generator)
             yield Batch(inputs, labels, targets, len(labels) / (self.size + self.extra))
+
+    def _shuffled(self, generator: Generator) -> Tensor:
+        labels = self.real.split.labels.cpu()
+        order = torch.randperm(len(labels), generator=generator)
+        if not self.settings.balance:
+            return order
+        # The classes take turns, and one that has run out begins again.
+        by_class = order[labels[order].argsort(stable=True)]
+        sizes = labels.unique(return_counts=True)[1]
+        places = torch.arange(len(labels))
+        turn, of_class = places // len(sizes), places % len(sizes)
+        return by_class[(sizes.cumsum(0) - sizes)[of_class] + turn % sizes[of_class]]
 
     def _load(
         self, source: Source, indices: Tensor, draws: Tensor, threat: Threat

@@ -29,6 +29,7 @@ from margrave.training.batches import Batches, Source
 from margrave.training.checkpoints import Checkpoints
 from margrave.training.settings import Settings
 from margrave.training.stepping import Stepper
+from margrave.training.threshold import Threshold
 from margrave.training.validation import validate
 
 History = list[dict[str, Any]]
@@ -81,6 +82,8 @@ class Trainer:
         with self._memory_advice():
             objective.prepare(model, inputs, labels.to(inputs.device), threat)
             self.batches = Batches(real, generated, settings, inputs, classes)
+        rate = settings.false_alarms
+        self.threshold = None if rate is None else Threshold(model, data, classes, rate)
         self.steps = settings.epochs * self.batches.per_epoch
         self.select = self._criterion()
         self.stepper = Stepper(model, objective, optimizer, self.batches, settings)
@@ -126,6 +129,8 @@ class Trainer:
         if self.position.best_weights is not None:
             self.model.load_state_dict(self.position.best_weights)
         self.model.eval()
+        if self.threshold:
+            self.threshold.fold()
 
     @contextmanager
     def _memory_advice(self) -> Iterator[None]:
@@ -251,6 +256,7 @@ class Trainer:
             intervals=self.objective.intervals,
             attacked_examples=self.settings.attacked_examples if attacks else 0,
             sigma=sigma,
+            balance=bool(self.settings.balance),
         )
 
     def _is_finite(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from margrave.core.settings import Share, Strict
+from margrave.core.settings import Share, ShareBelowOne, Strict
 
 
 def _in_order(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -26,6 +26,8 @@ class Settings(Strict):
     accumulate: PositiveInt = 1
     limit: PositiveInt | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    balance: bool | None = None
+    false_alarms: ShareBelowOne | None = None
 
     schedule: Literal["cosine", "linear", "geometric", "constant"] | Points = "cosine"
     warmup: Share = 0.05

@@ -30,8 +30,12 @@ def validate(
     attacked_examples: int,
     sigma: float | None = None,
     intervals: IntervalNetwork | None = None,
+    balance: bool = False,
 ) -> dict[str, float]:
-    """Return the clean accuracy, and the estimated and attacked ones where they are asked for."""
+    """Return the clean accuracy, and the estimated and attacked ones where they are asked for.
+
+    With ``balance``, each is a mean over the classes.
+    """
     generator, attack = Generator().manual_seed(0), suited(threat, FULL_ATTACK)
 
     def clean_and_estimated(inputs: Tensor, labels: Tensor) -> Tensor:
@@ -58,13 +62,13 @@ def validate(
     with judging(model):
         with torch.no_grad():
             estimate = estimator(advance=False) if estimator else None
-        clean, estimated = _shares(model, split, batch_size, clean_and_estimated, 2)
+        clean, estimated = _shares(model, split, batch_size, clean_and_estimated, 2, balance)
         scores = {"clean": clean} | ({"estimated": estimated} if estimate or intervals else {})
         if sigma:
-            (scores["noisy"],) = _shares(model, split, batch_size, noisy, 1)
+            (scores["noisy"],) = _shares(model, split, batch_size, noisy, 1, balance)
         if attacked_examples:
             sample = split.sample(attacked_examples)
-            (scores["attacked"],) = _shares(model, sample, batch_size, survives, 1)
+            (scores["attacked"],) = _shares(model, sample, batch_size, survives, 1, balance)
     return {f"validation_{name}_accuracy": score for name, score in scores.items()}
 
 
@@ -74,10 +78,14 @@ def _shares(
     batch_size: int,
     tests: Callable[[Tensor, Tensor], Tensor],
     count: int,
+    balance: bool,
 ) -> list[float]:
     """Return the share of examples that pass each of ``count`` tests, each example seen once."""
     passed = torch.zeros(count, dtype=torch.float64)
+    sizes = split.labels.cpu().bincount().double()
+    weights = 1 / sizes if balance else torch.ones_like(sizes)
     for inputs, labels in split.subset(collectives.share(len(split))).batches(batch_size):
         inputs = to_model(inputs, model)
-        passed += tests(inputs, labels.to(inputs.device)).sum(1).cpu()
-    return (collectives.total(passed) / len(split)).tolist()
+        passed += tests(inputs, labels.to(inputs.device)).cpu().double() @ weights[labels.cpu()]
+    total = int(sizes.count_nonzero()) if balance else len(split)
+    return (collectives.total(passed) / total).tolist()

@@ -1,0 +1,46 @@
+"""Hold a judgement against --require, --require-each and --confidence."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from margrave.auditing.intervals import confidence_interval
+from margrave.cli.options import Gate
+from margrave.core.figures import ROUNDINGS, shortfall
+
+
+def held_against(
+    gate: Gate, result: Mapping[str, Any], kind: str
+) -> tuple[dict[str, Any] | None, list[str]]:
+    """Return the JSON of the requirement on that ``kind`` of accuracy, and a line for each miss."""
+    if not gate.is_set:
+        return None, []
+    misses = [] if gate.require is None else _missed(gate, gate.require, result, kind, "")
+    requirement: dict[str, Any] = {"accuracy": kind, "required": gate.require}
+    if gate.require_each is not None:
+        by_class = {
+            name: _missed(gate, gate.require_each, figures, kind, f" of the class {name!r}")
+            for name, figures in result["by_class"].items()
+        }
+        misses += [line for lines in by_class.values() for line in lines]
+        missed = [name for name, lines in by_class.items() if lines]
+        requirement |= {"required_each": gate.require_each, "missed_classes": missed}
+    if gate.confidence is not None:
+        requirement["confidence"] = gate.confidence
+    return requirement | {"met": not misses}, misses
+
+
+def _missed(
+    gate: Gate, required: float, figures: Mapping[str, Any], kind: str, whose: str
+) -> list[str]:
+    reached, subject, rounding = figures[f"{kind}_accuracy"], "The", ROUNDINGS[kind]
+    name = kind.replace("_", " ")
+    if reached is None:
+        return [f"The {name} accuracy{whose} is unknown: no judged example has that label."]
+    if gate.confidence is not None:
+        count = figures["audited_examples" if kind.endswith("attacked") else "examples"]
+        reached, rounding = confidence_interval(reached, count, gate.confidence)[0], "down"
+        subject = f"The lower end of the {100 * gate.confidence:g}% interval of the"
+    if reached >= required:
+        return []
+    less, more = shortfall(reached, required, rounding)
+    return [f"{subject} {name} accuracy{whose}, {less}, is below the required {more}."]
