@@ -25,6 +25,8 @@ class IntervalStage:
     """Bounds every open example. The classes that it closes stay closed for later verifiers."""
 
     def run(self, schedule: "Schedule") -> None:
+        if schedule.prover.threat.swaps and schedule.prover.level == 2:
+            return  # A row's allowance for rounding does not cover its variants.
         order = schedule.certificate.radii.argsort(descending=True, stable=True)
         rows = order[(schedule.hopeful & schedule.open_classes.any(1))[order]]
         first = torch.zeros(len(rows), dtype=torch.bool)
