@@ -1,4 +1,4 @@
-"""Attacks on the certificate itrunner."""
+"""Attacks on the certificate itself."""
 
 from copy import deepcopy
 
