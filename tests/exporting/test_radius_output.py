@@ -95,3 +95,10 @@ def test_a_scaled_sigmoid_is_measured_from_its_own_boundary():
     model = Function(lambda x: 0.98 * (100 * x).sigmoid())
     radius = WithRadius(model, Prover(model, (1,), THREAT))(torch.tensor([[5e-4]]))[1].item()
     assert radius == pytest.approx(5e-4 - math.log(50 / 48) / 100, rel=0.01)
+
+
+def test_a_shifted_clamp_is_measured_from_its_own_boundary():
+    # The clamp's input is -1/2 at the boundary, where that of a usual clamp is +1/2.
+    model = Function(lambda x: (1e4 * x).clamp(-1, 0) + 1)
+    radius = WithRadius(model, Prover(model, (1,), THREAT))(torch.tensor([[-7e-5]]))[1].item()
+    assert radius == pytest.approx(2e-5, rel=0.01)

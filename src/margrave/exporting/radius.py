@@ -113,7 +113,8 @@ def _squash_of_the_proof(prover: Prover) -> Squash | None:
     proved = prover.graph(prover.points(probes))
     # The boundary of 0.98 · sigmoid(z) is not at z = 0, and large probes would hide the shift.
     last = decision(prover.captured, prover.head.boundary).graph.nodes[-1].op
-    threshold = last.bias_size if isinstance(last, Affine) and isinstance(last.map, Gather) else 0
+    shift = last.bias if isinstance(last, Affine) and isinstance(last.map, Gather) else None
+    threshold = 0.0 if shift is None else -float(shift.sum())
     for squash in filter(None, (prover.head.squash, *SQUASHES)):
         if prover.classes == 2 and abs(threshold - squash.middle) > 1e-9:
             continue
