@@ -171,6 +171,7 @@ def test_every_rule_is_part_of_the_record_and_of_the_identity():
         again = mg.Threat.from_record(json.loads(json.dumps(threat.record(), allow_nan=False)))
         assert again == threat
         assert threat_identity(again) == threat_identity(threat)
+    assert threats[0] == mg.Threat("l2", 1, box=None, scale=SCALE, rules=COLUMNS)
     assert list(mg.Threat("l2", 1).record()) == ["norm", "radius", "box", "scale"]
 
 

@@ -56,15 +56,16 @@ def choose_recipe(
         "optimizer": {"name": "adam", "lr": 0.005},
         "train": train,
     }
-    if has_rare_class(data.train.labels.bincount().tolist()):
-        train["balance"] = True
-    if data.columns and (train.get("balance") or any(each.categories for each in data.columns)):
+    has_rare = has_rare_class(data.train.labels.bincount().tolist())
+    if data.columns and (has_rare or any(each.categories for each in data.columns)):
         _for_business_tables(tables, len(data.train))
     if data.columns and all(column.categories for column in data.columns):
         tables["threat"]["categories"] = 1  # Nothing else could change.
     given = dict(overrides or {})
     if not start and wants_intervals(flat := flattened(given)):
         tables = for_intervals(tables | {"train": _schedule(data, *LENGTH)}, data, flat, is_image)
+    if has_rare:
+        tables["train"]["balance"] = True
     dropped = _unsuited(tables, given, start)
     tables = overridden(overridden(tables, dict.fromkeys(dropped, UNSET)), given)
     return tables, _sentence(checked_recipe(tables), data, is_image)
@@ -80,6 +81,9 @@ def _unsuited(tables: Tables, given: Mapping[str, Any], start: str | None) -> li
     margins_fail = (start or flat.get("model.name", "bronet")) not in _TRAINED_FOR_MARGINS
     if (margins_fail or has_adversary) and not has_terms:
         keys.append("objective.terms")
+    paces_itself = any(key.startswith(("train.ramp", "smoothing.")) for key in flat)
+    if margins_fail or has_adversary or has_terms or paces_itself:
+        keys.append("train.radius_schedule")
     return keys
 
 

@@ -105,6 +105,24 @@ class Rules:
             if max(*rule.indices, rule.gap or 0) >= self.places:
                 raise InputError(f"The column {rule.name!r} lies outside the input.")
 
+    @classmethod
+    def of(cls, columns: Any, scale: Any) -> "Rules":
+        """Return the rules that follow from a table's columns alone."""
+        if not isinstance(columns, list | tuple) or {type(each) for each in columns} != {Column}:
+            raise InputError(f"rules= takes the columns of a table, data.columns, not {columns!r}.")
+        places = 1 + max(max(*each.indices, each.gap or 0) for each in columns)
+        rules = cls(tuple(map(Rule.of, columns)), places, usual=scale)
+        if isinstance(rules.usual, tuple) and exact(rules.usual).shape not in ((1,), (places,)):
+            raise InputError(f"scale= must have one entry for each of the {places} features.")
+        return rules
+
+    def fit(self, scale: Any) -> bool:
+        """Tell whether ``scale`` is 0 wherever no number may move."""
+        moves = exact(self.by_place(lambda rule: rule.moves, False)).bool()
+        units = exact(1.0 if scale is None else scale)
+        fits = units.shape[:1] == moves.shape and not units[~moves].any()
+        return fits or bool(moves.all()) or not units.any()
+
     @property
     def are_idle(self) -> bool:
         """Whether they allow just what a threat without rules does."""

@@ -75,7 +75,8 @@ class Threat:
     ``norm`` names the kind of change: "l2" and "linf" add a δ whose size is ``‖δ / scale‖``.
     ``box`` is ``(low, high)``, or None for no limits. Its ends and ``scale`` are numbers, or
     arrays that broadcast over one input. For example, ``Threat("linf", 8 / 255)``.
-    A scale of 0 freezes a feature. ``rules`` hold what a recipe says of a table's columns.
+    A scale of 0 freezes a feature. With ``rules=data.columns`` for a table, categories and gaps
+    stay as they are, whole numbers stay whole, and what was never negative does not become so.
     """
 
     norm: Norm
@@ -90,8 +91,12 @@ class Threat:
         object.__setattr__(self, "radius", _checked_radius(self.radius))
         if self.box is not None:
             object.__setattr__(self, "box", _checked_box(self.box))
-        if self.rules is not None and not isinstance(self.rules, Rules):
+        if isinstance(self.rules, Mapping):
             object.__setattr__(self, "rules", _rules_reader().validate_python(self.rules))
+        elif self.rules is not None and not isinstance(self.rules, Rules):
+            rules = Rules.of(self.rules, self.scale)
+            object.__setattr__(self, "rules", rules)
+            object.__setattr__(self, "scale", rules.scale(1))
         swaps, freezes = self.swaps, False
         if self.scale is not None:
             object.__setattr__(self, "scale", plain(self.scale, "scale="))
@@ -101,7 +106,7 @@ class Threat:
             if not scale.any() and not swaps:
                 raise InputError("The threat freezes everything: every entry of scale= is 0.")
             freezes = not scale.all()
-        if self.rules and not freezes and not all(rule.moves for rule in self.rules.columns):
+        if self.rules and not self.rules.fit(self.scale):
             raise InputError("scale= must be 0 for the frozen and categorical columns of rules=.")
         object.__setattr__(self, "_freezes", freezes)
 
