@@ -35,7 +35,7 @@ def python_names():
         for name in package.__all__:
             value, path = getattr(package, name), f"{package.__name__}.{name}"
             yield path
-            if value in (mg.Audit, mg.Certificate, mg.objectives.Step):
+            if value in (mg.Audit, mg.Certificate, mg.SmoothedCertificate, mg.objectives.Step):
                 members = {each.name for each in dataclasses.fields(value)} | set(vars(value))
                 yield from (f"{path}.{member}" for member in members & DOCUMENTED)
             elif callable(value) and not (inspect.isclass(value) and issubclass(value, Exception)):
@@ -46,6 +46,7 @@ DOCUMENTED = {
     *("clean_accuracy", "certified_accuracy", "global_certified_accuracy", "attacked_accuracy"),
     *("predictions", "certified", "method", "radii", "warnings", "broken", "adversarial"),
     *("model", "inputs", "labels", "threat", "progress", "log", "logits", "estimate"),
+    *("sigma", "alpha", "draws", "votes"),
     *("adversarial_inputs", "adversarial_logits"),
 }
 

@@ -81,6 +81,15 @@ def test_judging_gives_the_figures_of_the_cpu(margrave, run, command, norm, radi
     assert "Certified" in open_report(margrave, run)
 
 
+def test_smoothing_gives_the_figures_of_the_cpu(margrave, run):
+    flags = ("audit", run, "--smooth", 0.2, "--limit", 6, "--effort", "quick", "--json")
+    flags += ("--set", "smoothing.max_draws=128")
+    found, expected = margrave(*flags).json, margrave(*flags, "--device", "cpu").json
+    keys = ("smoothed_certified_accuracy", "smoothed_attacked_accuracy")
+    assert [found[key] for key in keys] == [expected[key] for key in keys]
+    assert expected["smoothed_certified_accuracy"] > 0
+
+
 def open_report(margrave, run):
     margrave("report", run, "--out", "page.html")
     return (run.parent / "page.html").read_text(encoding="utf-8")

@@ -54,6 +54,16 @@ def test_run_trains_certifies_audits_and_remembers(margrave):
     assert not list(Path("run").rglob("*.progress"))
 
 
+def test_a_sweep_keeps_smoothed_figures_in_columns_of_their_own(margrave):
+    sets = ("--set", "model={name='mlp',widths=[8]}", "--set", "objective={terms={fit={}}}")
+    flags = (*sets, "--set", "train.epochs=1", "--effort", "quick", "--limit", 4, "--seeds", 1)
+    sweep = ("sweep", "digits", "--grid", "smoothing.sigma=off,0.5", *flags)
+    assert "Smoothed certified %" in margrave(*sweep).output
+    plain, voted = margrave(*sweep, "--resume", "--json").json["rows"]
+    assert plain["certified_accuracy"] and plain["smoothed_certified_accuracy"] is None
+    assert voted["smoothed_certified_accuracy"] and voted["certified_accuracy"] is None
+
+
 def test_a_smoothed_figure_passes_no_gate_unless_smoothing_is_asked_for(margrave, runs):
     voted = margrave("certify", "plain", "--smooth", "1/5", *FEW, "--require", 0.3)
     assert "with confidence 99.9% for each example; not a proof" in voted.output
@@ -125,7 +135,6 @@ def test_predict_votes_and_abstains(margrave, runs):
         ("certify noisy --set certify.level=2", "for proofs"),
         ("certify noisy --radius 3", "cannot certify"),
         ("train digits --smooth 0.01 --out new", "cannot certify"),
-        ("sweep digits --smooth auto --out new", "cannot compare smoothed runs"),
     ],
 )
 def test_bad_input(margrave, runs, command, message):

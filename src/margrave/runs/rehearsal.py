@@ -10,7 +10,6 @@ from margrave.data.split import Data
 from margrave.recipes.grids import Point
 from margrave.recipes.overrides import flattened
 from margrave.recipes.schema import Recipe
-from margrave.recipes.smoothing import chosen_sigma
 from margrave.runs.ignored import check_applied, idle_keys, warn_of_replaced_model
 from margrave.runs.training import prepared
 
@@ -36,10 +35,6 @@ def rehearse(
 def _effect(point: Point, data: Data, device: str | None) -> str:
     """Return a text that two points share only if they train and judge alike."""
     recipe = point.recipes[0]
-    if chosen_sigma(recipe.smoothing, None):
-        raise InputError(
-            "A sweep cannot compare smoothed runs. Use margrave run --smooth for each."
-        )
     check_applied(recipe, point.overrides, data.input_shape)
     warn_of_replaced_model(recipe)
     model = prepared(recipe, data, device)[0].model

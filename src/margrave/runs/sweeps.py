@@ -26,7 +26,7 @@ from margrave.recipes.grids import Point
 from margrave.recipes.overrides import flattened
 from margrave.recipes.reading import read_toml
 from margrave.recipes.schema import Recipe
-from margrave.reporting.sweep import COUNTS, FIGURES, write_sweep_page
+from margrave.reporting.sweep import COUNTS, FIGURES, SMOOTHED_FIGURES, write_sweep_page
 from margrave.runs.folder import RunFolder
 from margrave.runs.judgement import unequal_counts_warning
 from margrave.runs.loading import load
@@ -34,6 +34,7 @@ from margrave.runs.pipeline import train_and_judge
 from margrave.runs.rehearsal import rehearse
 from margrave.runs.resuming import PATH_KEYS
 from margrave.runs.training import check_unchanged
+from margrave.smoothing.record import confidence
 
 # Version 1 did not say which weights and data a run's figures belong to, so it is judged again.
 VERSION = 2
@@ -46,9 +47,12 @@ class _Figures(BaseModel):
 
     model_config = ConfigDict(strict=True)
 
-    clean_accuracy: Share
+    clean_accuracy: Share | None
     certified_accuracy: Share | None
-    attacked_accuracy: Share
+    attacked_accuracy: Share | None
+    smoothed_clean_accuracy: Share | None = None
+    smoothed_certified_accuracy: Share | None = None
+    smoothed_attacked_accuracy: Share | None = None
     parameters: int
     training_seconds: float
     examples: int
@@ -190,8 +194,8 @@ def _row(point: Point, names: list[str], done: dict[str, Result]) -> dict[str, A
     results = [done[name] for name in names if "diverged" not in done[name]]
     diverged = len(names) - len(results)
     row: dict[str, Any] = {"choices": point.choices, "runs": names, "diverged": diverged}
-    for figure in FIGURES:
-        values = [result[figure] for result in results if result[figure] is not None]
+    for figure in FIGURES | SMOOTHED_FIGURES:
+        values = [result[figure] for result in results if result.get(figure) is not None]
         spread = statistics.stdev(values) if len(values) > 1 else None
         row[figure] = (
             {"mean": statistics.mean(map(float, values)), "spread": spread} if values else None
@@ -202,6 +206,10 @@ def _row(point: Point, names: list[str], done: dict[str, Result]) -> dict[str, A
         warnings.append(
             f"{diverged} of {len(names)} runs diverged, and are in none of the figures."
         )
-    if row["certified_accuracy"] and row["examples"] != row["audited_examples"]:
+    alphas = sorted({result["alpha"] for result in results if "alpha" in result})
+    warnings += [
+        f"Smoothed certificates hold {confidence(each)}, and are no proofs." for each in alphas
+    ]
+    if (row["certified_accuracy"] or alphas) and row["examples"] != row["audited_examples"]:
         warnings.append(unequal_counts_warning(row))
     return row | {"warnings": list(dict.fromkeys(warnings))}

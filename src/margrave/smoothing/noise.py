@@ -5,7 +5,6 @@ A plain floating-point sum would keep one, and a model that reads it earns false
 threat and sigma alone. That rounding counts as part of the model, which the theorem allows.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import fields
 
@@ -47,7 +46,7 @@ def l2_radius(threat: Threat, input_shape: Sequence[int]) -> float:
                 "out, or certify and audit without smoothing."
             )
     moving = int(_units(threat, input_shape).count_nonzero())
-    return math.nextafter(threat.radius * kind.l2_stretch(moving) * (1 + 1e-12), 0)
+    return threat.radius * kind.l2_stretch(moving) * (1 + 1e-12)  # Rounded outwards.
 
 
 def auto_sigma(threat: Threat, input_shape: Sequence[int]) -> float:
