@@ -55,7 +55,7 @@ def test_the_exact_chance_of_a_false_certificate_is_below_alpha():
 
 
 @pytest.mark.parametrize("draws", [None, 256])
-@pytest.mark.parametrize("scale", [None, [0.1, 2.0, 50.0]])
+@pytest.mark.parametrize("scale", [None, [0.1, 2.0, 50.0], [0.0, 2.0, 50.0]])
 def test_false_certificates_just_inside_the_boundary_are_held_to_alpha(scale, draws):
     model, examples = linear_case([0.499] * 400 + [1.2] * 20, scale)
     options = {"sigma": 0.5, "alpha": 0.1, "max_draws": 256, "draws": draws}
@@ -177,7 +177,7 @@ def test_a_model_that_couples_its_batch_is_refused():
         mg.certify_smoothed(model, (torch.rand(4, 3), [0] * 4), free(0.5), sigma=0.5)
 
 
-@pytest.mark.parametrize("scale", [None, [0.1, 2.0, 50.0]])
+@pytest.mark.parametrize("scale", [None, [0.1, 2.0, 50.0], [0.0, 2.0, 50.0]])
 def test_the_audit_breaks_what_lies_inside_the_radius_and_nothing_else(scale):
     model, examples = linear_case([0.2, 0.3, 0.51, 0.55, 2.0, -1.0], scale)
     found = mg.certify_smoothed(model, examples, free(0.5, scale=scale), sigma=0.5, max_draws=512)

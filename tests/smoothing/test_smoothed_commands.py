@@ -83,6 +83,23 @@ def test_a_run_votes_until_that_is_switched_off(margrave, runs):
     assert found["certified_accuracy"] is not None and "sigma" not in found
 
 
+def test_a_table_is_smoothed_under_its_rules_but_not_where_categories_change(margrave):
+    random = np.random.default_rng(0)
+    rows = zip(random.normal(size=(300, 2)).tolist(), random.choice(["a", "b"], 300), strict=True)
+    lines = [f"{1000 * x},{y},{kind},{'yes' if x > 0 else 'no'}" for (x, y), kind in rows]
+    Path("rows.csv").write_text("\n".join(["amount,age,kind,label", *lines]))
+    rules = ("--set", "threat.frozen=[age]", "--set", "threat.limits.amount=[0,inf]")
+    flags = ("--set", "train.epochs=8", "--radius", 0.2, "--effort", "quick", *FEW, *rules)
+    gate = ("--require-each", 0.3, "--json")
+    found = margrave("run", "--data", "rows.csv", "--smooth", "auto", *flags, *gate).json
+    assert found["requirement"]["accuracy"] == "smoothed_certified"
+    assert found["by_class"]["yes"]["smoothed_certified_accuracy"] >= 0.3
+    refused = margrave("certify", found["folder"], "--set", "threat.categories=1", code=2)
+    assert "does not cover changes of category" in refused.error
+    rows = margrave("predict", found["folder"], "rows.csv", "--radius", 0.2, "--json").json
+    assert 150 < sum(not row["abstained"] for row in rows["predictions"]) < 300
+
+
 def test_a_stored_smoothed_figure_cannot_be_relabelled(margrave, runs):
     margrave("certify", "noisy", *FEW)
     path = Path("noisy/results.json")
@@ -134,6 +151,7 @@ def test_predict_votes_and_abstains(margrave, runs):
         ("certify plain --resume", "smoothed certificate"),
         ("certify noisy --set certify.level=2", "for proofs"),
         ("certify noisy --radius 3", "cannot certify"),
+        ("train digits --smooth auto --set train.false_alarms=0.1 --out new", "of the vote"),
         ("train digits --smooth 0.01 --out new", "cannot certify"),
     ],
 )

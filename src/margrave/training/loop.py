@@ -83,6 +83,11 @@ class Trainer:
             objective.prepare(model, inputs, labels.to(inputs.device), threat)
             self.batches = Batches(real, generated, settings, inputs, classes)
         rate = settings.false_alarms
+        if rate is not None and objective.sigma:
+            raise InputError(
+                "train.false_alarms sets the threshold of a single pass, which does not bound the "
+                "false alarms of the vote. Leave out either it or --smooth."
+            )
         self.threshold = None if rate is None else Threshold(model, data, classes, rate)
         self.steps = settings.epochs * self.batches.per_epoch
         self.select = self._criterion()
