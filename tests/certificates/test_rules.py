@@ -195,3 +195,17 @@ def test_channels_have_units_and_can_be_frozen():
 def test_bad_settings_are_named(setting, message):
     with pytest.raises(InputError, match=message):
         threat_of("l2", 1, setting)
+
+
+def test_a_radius_too_small_for_any_step_is_announced():
+    examples, frozen = (rows(4), [0] * 4), "frozen=[amount,age,net.income]"
+    for radius, stuck in ((0.4, True), (0.5, False)):
+        threat = threat_of("linf", radius, frozen)
+        warnings = mg.certify(nn.Linear(11, 2), examples, threat, effort="quick").warnings
+        assert any("no whole number can move" in each for each in warnings) == stuck
+
+
+def test_an_exported_radius_refuses_changes_of_category(tmp_path):
+    options = {"threat": threat_of("l2", 1, "categories=1"), "radius_output": True}
+    with pytest.raises(InputError, match="changes of category"):
+        mg.export(nn.Linear(11, 2), (11,), tmp_path / "model.onnx", **options)

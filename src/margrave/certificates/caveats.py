@@ -12,6 +12,7 @@ from margrave.graph.maps import Fourier
 from margrave.graph.operators import Affine, Curve, Softmax
 from margrave.graph.refusals import SMOOTHING
 from margrave.proofs.lipschitz.bound import Bound
+from margrave.threats.threat import Threat
 
 
 def vacuous_bound(prover: Prover, bound: Bound, best: float) -> str:
@@ -27,6 +28,18 @@ def vacuous_bound(prover: Prover, bound: Bound, best: float) -> str:
         f"{prover.threat}: its best radius is {significant(best, 'down', 3)}. Its largest factors: "
         f"{factors}. To prove more, {'; or '.join(advice)}. {SMOOTHING}"
     )
+
+
+def nothing_moves(threat: Threat) -> list[str]:
+    """Warn of a radius that is too small for any step, in a table of whole numbers."""
+    if not (threat.rules and threat.radius) or threat.swaps:
+        return []
+    if len(threat.stuck_columns()) < sum(rule.moves for rule in threat.rules.columns):
+        return []
+    return [
+        f"At {threat}, no whole number can move by 1 and no other value may change, so the "
+        "certified accuracy is merely the clean one. Raise the radius, or set threat.scale.COLUMN."
+    ]
 
 
 def reduced_modes(model: nn.Module) -> list[str]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from margrave.certificates.categories import least_radii
 from margrave.certificates.caveats import (
+    nothing_moves,
     outside_level_two,
     reduced_modes,
     saturating_head,
@@ -98,7 +99,7 @@ def prove(
         split = split if labelled else replace(split, labels=certificate.labels)
         subject = identities or (model_identity(model, split.input_shape), examples_identity(split))
         warnings = [*certificate.warnings, *prover.head.warnings, *outside_level_two(prover, modes)]
-        warnings += saturating_head(prover)
+        warnings += saturating_head(prover) + nothing_moves(threat)
         if labelled:
             warnings += baseline_warnings(split.labels, certificate.predictions, split.classes)
         certificate = replace(

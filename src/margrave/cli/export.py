@@ -35,7 +35,7 @@ def export(
     from margrave.core.writable import check_writable
     from margrave.exporting.files import UNIT_BALL, format_of, write_export
     from margrave.exporting.radius import CAVEAT
-    from margrave.threats.threat import box_name, unit_name
+    from margrave.threats.threat import box_name, rules_name, unit_name
 
     format_of(out)
     check_writable(out, "export", inputs=[model.model, model.weights, data])
@@ -76,6 +76,8 @@ def export(
         lines.append(
             f"Its threat: {threat.norm} {threat.radius:g} in {units}; {box_name(threat.box)}."
         )
+        if rules := rules_name(threat.record()):
+            lines.append(f"Its rules: {rules}.")
     if radius_output:
         lines.append(f"The output radius is an {(threat or UNIT_BALL).norm} distance in {units}.")
         note(CAVEAT)

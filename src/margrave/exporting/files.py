@@ -84,6 +84,11 @@ def write_export(model: nn.Module, about: About, path: Path, *, radius_output: b
     file_format = format_of(path)
     if not shape or min(shape) < 1:
         raise InputError(f"input_shape must be the shape of one input, not {shape}.")
+    if radius_output and threat and threat.swaps:
+        raise InputError(
+            "The output radius cannot cover changes of category, which the threat allows. "
+            "Export without it, and take radii from margrave predict."
+        )
     check_writable(path, "export")
     model, probes = _in_float32_on_the_cpu(model), _probes(shape, threat)
     _check_weights_and_names(model, probes, classes)

@@ -23,7 +23,7 @@ CAVEAT = (
     "quantising the file makes another model. `margrave certify` on the ONNX file gives the proof."
 )
 SAME_CATEGORIES = (
-    "The slopes and the radius are about changes of numbers, with a row's categories as they are. "
+    "The slopes are about changes of numbers, with a row's categories as they are. "
     "To cover changes of category, take the least radius of the row's variants."
 )
 

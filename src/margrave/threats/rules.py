@@ -67,6 +67,12 @@ class Rule:
     def moves(self) -> bool:
         return not (self.frozen or self.is_categorical) and any(self.ends)
 
+    @property
+    def allows_a_step(self) -> bool:
+        """Whether its limits let some whole number move."""
+        fall, fall_share, rise, rise_share = self.ends
+        return bool(fall_share or rise_share) or max(-fall, rise) >= 1
+
 
 class _Places(NamedTuple):
     """The rules as tensors that broadcast over an input."""

@@ -12,12 +12,13 @@ from pydantic import AfterValidator, TypeAdapter
 from torch import Tensor
 
 from margrave.core.errors import InputError, UnboundedError, unknown
+from margrave.core.text import first_few
 from margrave.threats.additive import Additive, Region
 from margrave.threats.categories import Swaps, swaps_of
 from margrave.threats.constants import exact, listed, plain, tensor_like
 from margrave.threats.kind import KINDS, Kind, Provable
 from margrave.threats.restricted import RestrictedRegion
-from margrave.threats.rules import Rules
+from margrave.threats.rules import MOST_NAMED, Rules, whole_steps
 
 Effort = Literal["quick", "default", "complete"]
 ScaleSource = Literal["training", "judged", "given"]
@@ -136,6 +137,19 @@ class Threat:
     def usual_scale(self) -> Any:
         """The scale before the rules froze columns or gave them units."""
         return self.rules.usual if self.rules else self.scale
+
+    def stuck_columns(self) -> list[str]:
+        """Name the columns of whole numbers in which it is too small for a step of 1."""
+        if self.rules is None:
+            return []
+        units = exact(1.0 if self.scale is None else self.scale)
+        units = units.reshape(len(units) if units.ndim else 1, -1).amax(1).expand(self.rules.places)
+        reach = whole_steps(self.radius * units).tolist()
+        return [
+            rule.name
+            for rule in self.rules.columns
+            if rule.whole and rule.moves and not (reach[rule.indices[0]] and rule.allows_a_step)
+        ]
 
     def within_categories(self) -> "Threat":
         """Return the same threat, except that no category may change."""
@@ -282,7 +296,9 @@ def rules_name(record: Mapping[str, Any]) -> str | None:
     threat = Threat.from_record(record)
     if threat.rules is None and threat.freezes:
         return "features of scale 0 are frozen"
-    return str(threat.rules or "") or None
+    stuck = first_few(threat.stuck_columns(), MOST_NAMED)
+    parts = str(threat.rules or ""), stuck and f"no whole step fits in: {stuck}"
+    return "; ".join(filter(None, parts)) or None
 
 
 def _checked_radius(given: Any) -> float:
