@@ -13,6 +13,7 @@ from margrave.attacks.driver import distances
 from margrave.core.columns import Column
 from margrave.core.errors import InputError
 from margrave.core.settings import validated
+from margrave.estimates.intervals import box_around
 from margrave.recipes.overrides import overridden
 from margrave.recipes.rules import with_rules
 from margrave.recipes.schema import ColumnKeys
@@ -95,6 +96,17 @@ def test_linear_models_get_their_exact_verdicts(norm, most):
     assert audit.certified.tolist() == holds
     assert (~audit.broken).tolist() == holds
     assert not [check for check in audit.checks if check.flagged]
+    if norm == "linf":  # On a box, intervals are exact for a linear model.
+        quick = mg.certify(model, (inputs, labels), threat, effort="quick", level=2)
+        assert quick.certified.tolist() == holds and "interval" in quick.method
+
+
+def test_trainings_box_follows_the_rules():
+    inputs = rows()
+    box = box_around(inputs, threat_of("linf", 0.5, *LIMITS, "categories=1"))
+    torch.testing.assert_close(box.high[:, :2], inputs[:, :2])
+    torch.testing.assert_close(box.low[:, 1], inputs[:, 1])
+    assert (box.radius[:, 0] > 0).all() and (box.radius[:, 9:] == 0.5).all()
 
 
 @pytest.mark.parametrize("most", [1, 2])

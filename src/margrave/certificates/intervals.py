@@ -1,10 +1,12 @@
 """The first step of every schedule: intervals, which cost less than any attack."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from margrave.certificates.categories import attempt_variants
 from margrave.core import collectives
 from margrave.core.devices import in_smaller_batches
 from margrave.core.progress import progress
@@ -25,8 +27,6 @@ class IntervalStage:
     """Bounds every open example. The classes that it closes stay closed for later verifiers."""
 
     def run(self, schedule: "Schedule") -> None:
-        if schedule.prover.threat.swaps and schedule.prover.level == 2:
-            return  # A row's allowance for rounding does not cover its variants.
         order = schedule.certificate.radii.argsort(descending=True, stable=True)
         rows = order[(schedule.hopeful & schedule.open_classes.any(1))[order]]
         first = torch.zeros(len(rows), dtype=torch.bool)
@@ -39,21 +39,22 @@ class IntervalStage:
         """Record what is proved. Of a ``pilot``, tell whether any example was not hopeless."""
         if not len(rows):
             return False
+        prover, labels = schedule.prover, schedule.certificate.labels
+        attempt = partial(_attempt, schedule, pilot)
         # A node holds a centre, a radius and two ends, where the global bound holds one value.
-        size = max(1, schedule.prover.batch_size // 4)
+        size = max(1, prover.batch_size // 4)
         batches = collectives.share(-(-len(rows) // size))
         mine = rows[batches.start * size : batches.stop * size]
         near = torch.zeros(len(mine), dtype=torch.bool)
 
         def work(part: slice) -> int:
             batch = mine[part]
-            query = _query(schedule, batch)
-            verdicts = IntervalBounds().verify(query)
-            schedule.open_classes[batch] = query.wanted & ~verdicts.proved
-            if pilot:
-                logits = schedule.prover.graph(query.domain.anchor).flatten(1)
-                margins = logits.gather(1, schedule.certificate.labels[batch, None]) - logits
-                near[part] = ((verdicts.lower > (1 - HOPELESS) * margins) | ~query.wanted).all(1)
+            given = schedule.inputs(batch), labels[batch], schedule.open_classes[batch]
+            if prover.threat.swaps:
+                still_open, losses, _ = attempt_variants(prover, attempt, *given, len(batch))
+            else:
+                still_open, losses, _ = attempt(*given)
+            schedule.open_classes[batch], near[part] = still_open, losses < HOPELESS
             return len(batch)
 
         with torch.no_grad(), progress("Intervals", len(mine)) as advance:
@@ -67,9 +68,17 @@ class IntervalStage:
         return any(collectives.gather(bool(near.any())))
 
 
-def _query(schedule: "Schedule", batch: Tensor) -> Query:
-    prover, inputs = schedule.prover, schedule.inputs(batch)
-    labels, allowance = schedule.certificate.labels[batch], prover.allowance_at(inputs)
-    robust = Property.robustness(labels, prover.classes, allowance)
-    domain = Domain.around(inputs, prover.threat)
-    return Query(schedule.bounds, domain, robust, schedule.open_classes[batch])
+def _attempt(
+    schedule: "Schedule", pilot: bool, inputs: Tensor, labels: Tensor, wanted: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the classes that stay open, the margins that a ``pilot`` lost, and nobody refuted."""
+    prover, domain = schedule.prover, Domain.around(inputs, schedule.threat)
+    robust = Property.robustness(labels, prover.classes, prover.allowance_at(inputs))
+    verdicts = IntervalBounds().verify(Query(schedule.bounds, domain, robust, wanted))
+    still_open = wanted & ~verdicts.proved
+    losses = torch.zeros(len(inputs), dtype=torch.float64)
+    if pilot:
+        logits = prover.graph(domain.anchor).flatten(1)
+        kept = verdicts.lower / (logits.gather(1, labels[:, None]) - logits)
+        losses = (1 - kept).nan_to_num(torch.inf).where(still_open, 0).amax(1)
+    return still_open, losses, labels[:0]

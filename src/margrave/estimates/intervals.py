@@ -51,7 +51,7 @@ def box_around(inputs: Tensor, threat: Threat) -> Box:
     """Return the box that encloses what ``threat`` allows, in the units of the inputs."""
     enclosure = threat.provable().enclose(threat, inputs)
     low, high = (end.view(inputs.shape).to(inputs) for end in (enclosure.low, enclosure.high))
-    changes, units = Box.between(low, high), threat.units(inputs)
+    changes, units = Box.between(low, high), threat.divisors(inputs)
     return Box(torch.addcmul(inputs, changes.centre, units), changes.radius * units)
 
 
