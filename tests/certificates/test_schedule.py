@@ -11,6 +11,7 @@ from margrave.certificates.intervals import IntervalStage
 from margrave.certificates.prove import prove
 from margrave.certificates.schedule import STAGES, Stage
 from margrave.data.split import as_split
+from margrave.proofs.branching.branching import Branching
 from margrave.proofs.verifier import Verdicts
 
 THREAT = mg.Threat("linf", 0.08)
@@ -65,3 +66,29 @@ def test_a_counterexample_spares_later_verifiers(case):
     result = prove(model, as_split(examples), THREAT, [Stage(first), Stage(second)])
     assert torch.equal(result.certified, robust)
     assert sum(first.seen) > result.method.count("corners") > 0 and not second.seen
+
+
+@pytest.fixture
+def bent():
+    """Only a split proves the margin, 1/8 + relu(x) - relu(x - 1/2), positive on [-1, 1]."""
+    model = nn.Sequential(nn.Linear(1, 2), nn.ReLU(), nn.Linear(2, 2))
+    values = [[1], [1]], [0, -0.5], [[1, -1], [0, 0]], [1 / 8, 0]
+    for parameter, given in zip(model.parameters(), values, strict=True):
+        parameter.data = torch.tensor(given).float()
+    return model, (torch.tensor([[0.45]]), torch.tensor([0]))
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_branching_proves_what_the_other_verifiers_leave_open(bent, norm):
+    threat = mg.Threat(norm, 1.5, box=(-1, 1))
+    assert mg.certify(*bent, threat, effort="complete").method == ("branching",)
+
+
+def test_an_audit_confirms_the_corner_that_branching_finds(bent, monkeypatch):
+    # The margin is flat around the input, so no gradient leads to where it falls below 0.
+    model, _ = bent
+    model[2].weight.data[0] = torch.tensor([0, -1.0])
+    monkeypatch.setitem(STAGES, "default", (Stage(Branching(1e9, 8)),))
+    examples, threat = (torch.tensor([[0.25]]), [0]), mg.Threat("linf", 0.25, scale=2.0)
+    result = mg.audit(model, examples, threat)
+    assert [each.name for each in result.attacks if each.broke] == ["branching"]

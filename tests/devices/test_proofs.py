@@ -8,6 +8,7 @@ from torch import nn
 
 import margrave as mg
 from margrave.certificates import schedule
+from margrave.proofs.branching.branching import Branching
 from margrave.proofs.crown import ascent
 from margrave.proofs.sdp import semidefinite
 
@@ -68,3 +69,14 @@ def test_a_search_runs_on_the_device_and_proves_what_the_cpu_does(device, method
     assert set(searched) == {device}
     assert found.certified.tolist() == expected.certified.tolist()
     assert method in found.method
+
+
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+def test_branching_proves_on_the_device_what_it_does_on_the_cpu(device, norm, monkeypatch):
+    model, (inputs, labels), threat = problem("dense", norm)
+    stage = schedule.Stage(Branching(1e9, 8))
+    monkeypatch.setitem(schedule.STAGES, "default", (stage,))
+    case = (inputs[:12], labels[:12]), threat.at(2.5 * threat.radius)
+    expected = mg.certify(model, *case)
+    assert "branching" in expected.method
+    assert mg.certify(model.to(device), *case).method == expected.method

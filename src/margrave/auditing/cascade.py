@@ -17,6 +17,7 @@ from margrave.auditing.attacking import run_attacks, tallies
 from margrave.auditing.checkpoint import resuming
 from margrave.auditing.checks import Check, masking_checks
 from margrave.auditing.claims import UNNAMED, check_certificate, claims, names_its_subject
+from margrave.auditing.corners import Corners
 from margrave.auditing.examples import exhibits
 from margrave.auditing.plan import scout
 from margrave.auditing.preparation import prepare
@@ -134,7 +135,7 @@ def _certify(runner: AttackRunner, like: Certificate | None) -> Certificate:
         runner.model,
         runner.split,
         runner.threat,
-        steps_for(effort, _Scouting(runner)),
+        [*steps_for(effort, _Scouting(runner)), Corners(runner)],
         effort=effort,
         level=like.level if like else 1,
         identities=(runner.subject.model, runner.subject.examples),

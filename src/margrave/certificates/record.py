@@ -24,8 +24,8 @@ class Certificate:
 
     Radii are float64, in the threat's norm, scale and box. ``open_classes`` marks the classes
     that were not proved unable to beat the label at the threat. ``method`` names the proof of
-    each certified example: "global", or the local "interval", "linear", "quadratic" or
-    "semidefinite". Others have "none".
+    each certified example: "global", or the local "interval", "linear", "quadratic",
+    "semidefinite" or "branching". Others have "none".
     ``level`` 1 is about exact arithmetic on the stored weights, and 2 covers the model's own
     rounding too. ``hash`` identifies the frozen graph that the proof is about.
     ``model_identity`` and ``examples_identity`` name its subject by content; a certificate that

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from margrave.core.devices import in_smaller_batches
 from margrave.core.evaluation import placement
 from margrave.core.progress import progress
 from margrave.data.split import Split
+from margrave.proofs.branching.branching import Branching
 from margrave.proofs.crown.alpha_crown import AlphaCROWN
 from margrave.proofs.crown.intermediate_bounds import IntermediateBounds
 from margrave.proofs.domain import Domain
@@ -43,15 +44,21 @@ class Stage:
     """A verifier, and which of the open examples it gets.
 
     ``near`` takes those that the global bound nearly proves. ``closest`` takes those whose best
-    bound lost at most that many margins, if the threat has an l2 ball. ``most`` caps their number.
+    bound lost at most that many margins, if the threat's set has that ``shape``. ``most`` caps
+    their number. A costly verifier takes examples ``singly``, to show its progress, and none
+    whose categories may change, since each variant would cost as much again.
     """
 
     verifier: Verifier
     near: bool = False
     closest: float | None = None
     most: int | None = None
+    shape: Literal["ball", "box", "any"] = "ball"
+    singly: bool = False
 
     def run(self, schedule: "Schedule") -> None:
+        if self.singly and schedule.prover.threat.swaps:
+            return
         radii, threat = schedule.certificate.radii, schedule.threat
         has_ball = Domain.around(schedule.inputs(slice(1)), threat).ball is not None
         wanted = schedule.hopeful & schedule.open_classes.any(1)
@@ -60,9 +67,10 @@ class Stage:
             # An l2 bound says less about a box, so a smaller share of the radius is promising.
             wanted &= radii >= (0.5 if has_ball else 0.25) * threat.radius
         if self.closest:
-            wanted &= (schedule.losses <= self.closest) & has_ball
+            fits = self.shape in ("any", "ball" if has_ball else "box")
+            wanted &= (schedule.losses <= self.closest) & fits
             order = schedule.losses.argsort(stable=True)
-        schedule.verify(self.verifier, order[wanted[order]][: self.most])
+        schedule.verify(self.verifier, order[wanted[order]][: self.most], singly=self.singly)
 
 
 STAGES: dict[Effort, tuple[Stage, ...]] = {
@@ -71,12 +79,14 @@ STAGES: dict[Effort, tuple[Stage, ...]] = {
         Stage(SDPCROWN(operations=0, steps=120), near=True),
         Stage(AlphaCROWN(operations=6e10, steps=20)),
         Stage(Semidefinite(operations=6e10, steps=28), closest=1.8, most=64),
+        Stage(Branching(6e10, domains=128), closest=1.5, most=16, shape="box", singly=True),
     ),
     "complete": (
         Stage(SDPCROWN(operations=0, steps=500), near=True),
         Stage(AlphaCROWN(operations=6e11, steps=100)),
         Stage(SDPCROWN(operations=6e11, steps=300), closest=3.0),
         Stage(Semidefinite(operations=6e11, steps=48), closest=3.0),
+        Stage(Branching(1e11, domains=4000), closest=4.0, shape="any", singly=True),
     ),
 }
 
@@ -103,6 +113,8 @@ class Schedule:
         self.method, self.warnings = list(certificate.method), list(certificate.warnings)
         # The most that an example's best bound so far takes from a margin, in such margins.
         self.losses = torch.full_like(certificate.radii, math.inf)
+        # Inputs at which a verifier saw the wrong answer. They are candidates, not yet breaks.
+        self.counterexamples: dict[int, Tensor] = {}
         # The ball and the search's parameters are each as large as the input.
         nodes = prover.graph.nodes
         entries = sum(node.size for node in nodes) + 3 * nodes[0].size
@@ -129,7 +141,7 @@ class Schedule:
         """Keep the marked examples from later steps. This saves work and claims nothing."""
         self.hopeful &= ~marked.cpu()
 
-    def verify(self, verifier: Verifier, rows: Tensor) -> None:
+    def verify(self, verifier: Verifier, rows: Tensor, *, singly: bool = False) -> None:
         """Give these examples to ``verifier``, in this order, for as long as that pays."""
         may_stop = self.certificate.effort != "complete"
         rounds = [each for each in (rows[:PILOT], *rows[PILOT:].split(ROUND)) if len(each)]
@@ -137,13 +149,14 @@ class Schedule:
         with torch.no_grad(), progress(f"Local bounds ({verifier.name})", len(rows)) as advance:
             for number, examples in enumerate(rounds):
                 results: list[tuple[Tensor, ...]] = []
-                for batch in examples.split(self.batch_size)[rank::ranks]:
+                for batch in examples.split(1 if singly else self.batch_size)[rank::ranks]:
                     results += self._attempts(verifier, batch)
                     advance(len(batch) * ranks)
                 for part in collectives.gather(results):
-                    for batch, still_open, losses, refuted in part:
+                    for batch, still_open, losses, refuted, points in part:
                         self.open_classes[batch], self.losses[batch] = still_open, losses
                         self.hopeful[refuted] = False
+                        self.counterexamples.update(zip(refuted.tolist(), points, strict=False))
                         for row in batch[~still_open.any(1)].tolist():
                             self.method[row] = verifier.name
                 if may_stop and self.losses[examples].min() > (0 if number else HOPELESS):
@@ -165,18 +178,20 @@ class Schedule:
         )
 
     def _attempt(self, verifier: Verifier, batch: Tensor) -> tuple[Tensor, ...]:
-        """Return the examples, the classes that stay open, the losses, and who was refuted."""
+        """Return the examples, their open classes, the losses, and who was refuted where."""
         prover, inputs, labels = self.prover, self.inputs(batch), self.certificate.labels[batch]
         attempt, wanted = partial(self._ask, verifier), self.open_classes[batch]
         if prover.threat.swaps:
-            found = attempt_variants(prover, attempt, inputs, labels, wanted, len(batch))
-        else:
-            found = attempt(inputs, labels, wanted)
-        return batch, found[0], found[1], batch[found[2]]
+            found = attempt_variants(
+                prover, lambda *given: attempt(*given)[:3], inputs, labels, wanted, len(batch)
+            )
+            return batch, found[0], found[1], batch[found[2]], inputs[:0]
+        still_open, losses, refuted, points = attempt(inputs, labels, wanted)
+        return batch, still_open, losses, batch[refuted], points
 
     def _ask(
         self, verifier: Verifier, inputs: Tensor, labels: Tensor, wanted: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         prover = self.prover
         domain, allowance = Domain.around(inputs, self.threat), prover.allowance_at(inputs)
         robust = Property.robustness(labels, prover.classes, allowance)
@@ -192,4 +207,7 @@ class Schedule:
         kept = (verdicts.lower + allowance[:, None]) / (logits.gather(1, labels[:, None]) - logits)
         losses = (1 - kept).nan_to_num(math.inf).clamp(min=1).where(still_open, 0).amax(1)
         refuted = [each for each, _ in verdicts.counterexamples]
-        return still_open, losses, torch.tensor(refuted, dtype=torch.long)
+        found = [domain.anchor[:0], *(each[None] for each in verdicts.counterexamples.values())]
+        changes = (torch.cat(found) - domain.anchor[refuted]).unflatten(1, inputs.shape[1:])
+        points = inputs[refuted] + changes * prover.units
+        return still_open, losses, torch.tensor(refuted, dtype=torch.long), points

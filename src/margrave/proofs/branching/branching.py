@@ -1,6 +1,6 @@
 """The branching verifier: one search for each example, with a budget of domains."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -74,8 +74,10 @@ class Branching:
 
 
 def _of_example(domain: Domain, example: int) -> Domain:
-    own = {k: v[example, None] for k, v in vars(domain).items() if isinstance(v, Tensor)}
-    return Domain(**vars(domain) | own)
+    own: dict[str, Any] = {
+        k: v[example, None] for k, v in vars(domain).items() if torch.is_tensor(v)
+    }
+    return replace(domain, **own)
 
 
 def _has_few_inputs(domain: Domain) -> bool:
