@@ -18,7 +18,7 @@ from margrave.recipes.catalogue import bundled_recipes, bundled_sweeps
 from margrave.recipes.schema import Recipe
 
 SNAPSHOT = Path(__file__).parent / "promises" / "interface.txt"
-PACKAGES = ["", ".layers", ".models", ".objectives", ".attacks", ".optim"]
+PACKAGES = ["", ".layers", ".models", ".objectives", ".attacks", ".optim", ".plugins"]
 
 
 def arguments(definition, *, keywords_only=False):

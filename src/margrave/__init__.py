@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from margrave.core.errors import MargraveError, SoundnessError, UnboundedError
 
 if TYPE_CHECKING:
-    from margrave import attacks, layers, models, objectives, optim
+    from margrave import attacks, layers, models, objectives, optim, plugins
     from margrave.auditing.cascade import audit
     from margrave.auditing.record import Audit
     from margrave.certificates.prove import certify
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from margrave.runs.loading import load
     from margrave.runs.predicting import predict
     from margrave.runs.report import report
+    from margrave.runs.storing import store
     from margrave.runs.training import train
     from margrave.smoothing.certify import certify_smoothed
     from margrave.smoothing.record import SmoothedCertificate
@@ -44,8 +45,10 @@ __all__ = [
     "models",
     "objectives",
     "optim",
+    "plugins",
     "predict",
     "report",
+    "store",
     "train",
 ]
 
@@ -64,6 +67,7 @@ _HOMES = {
     "load_data": "data.loading",
     "predict": "runs.predicting",
     "report": "runs.report",
+    "store": "runs.storing",
     "train": "runs.training",
 }
 

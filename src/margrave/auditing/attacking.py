@@ -41,6 +41,12 @@ def joining(given: Sequence[Attack], threat: Threat) -> dict[str, Attack]:
     return named
 
 
+def joined_names(tallied: Sequence[Tally], threat: Threat) -> list[str]:
+    """Name the user's own attacks among those of a finished audit."""
+    ours = {*plan.NAMES, *probes.NAMES, soundness.INSIDE, *map(name_of, made_for(threat))}
+    return [each.name for each in tallied if each.name not in ours]
+
+
 def run_attacks(runner: AttackRunner, certified: Tensor, proved: Tensor) -> bool:
     """Run the effort's plan and the probes. Return whether a flag made the audit escalate."""
     if not runner.threat.radius:

@@ -55,6 +55,17 @@ Smooth = Annotated[
 Resume = Annotated[bool, Option("--resume", help="Continue interrupted work.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that --out holds.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+Weights = Annotated[
+    Path | None, Option("--weights", help="A factory's weights: safetensors or a state dict.")
+]
+Mean = Annotated[
+    str | None, Option("--mean", help="What a foreign model wants subtracted: 0.49,0.48,0.45.")
+]
+Std = Annotated[str | None, Option("--std", help="What it then wants its inputs divided by.")]
+Factory = Annotated[
+    str | None,
+    Option("--model", metavar="FACTORY", help="The package.module:factory that a run began from."),
+]
 
 
 @dataclass
@@ -67,15 +78,10 @@ class Model:
             help="A run folder, an ONNX file, package.module:factory, or a Hugging Face model."
         ),
     ]
-    weights: Annotated[
-        Path | None, Option("--weights", help="A factory's weights: safetensors or a state dict.")
-    ] = None
-    mean: Annotated[
-        str | None, Option("--mean", help="What a foreign model wants subtracted: 0.49,0.48,0.45.")
-    ] = None
-    std: Annotated[
-        str | None, Option("--std", help="What it then wants its inputs divided by.")
-    ] = None
+    weights: Weights = None
+    mean: Mean = None
+    std: Std = None
+    factory: Factory = None
 
 
 @dataclass
@@ -142,6 +148,16 @@ class Training:
     ] = None
     resume: Resume = False
     overwrite: Overwrite = False
+    model: Annotated[
+        str | None,
+        Option(
+            "--model",
+            help="Fine-tune a run, an ONNX file, package.module:factory, or a Hugging Face model.",
+        ),
+    ] = None
+    weights: Weights = None
+    mean: Mean = None
+    std: Std = None
 
 
 def ungrouped(command: Callable[..., None]) -> Callable[..., None]:

@@ -13,13 +13,16 @@ def report(
     out: Annotated[
         Path | None, Option("--out", help="Default: report.html, in the folder if there is one.")
     ] = None,
+    factory: flags.Factory = None,
     as_json: flags.Json = False,
 ) -> None:
     """Write one offline HTML page on one run, or on several side by side."""
     from margrave.cli.output import show, show_warnings
+    from margrave.models.tuning.named import naming
     from margrave.runs.report import write_page
 
     path = out or (runs[0] if len(runs) == 1 else Path()) / "report.html"
-    result = {"report": str(path), "warnings": write_page(runs, path)}
+    with naming(factory):
+        result = {"report": str(path), "warnings": write_page(runs, path)}
     show_warnings(result)
     show(result, [f"Report  {path}"], as_json=as_json)

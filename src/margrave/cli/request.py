@@ -21,7 +21,7 @@ from margrave.data.split import Data
 from margrave.recipes.boxes import with_box
 from margrave.recipes.overrides import overridden
 from margrave.recipes.rules import rescaled, with_rules
-from margrave.recipes.schema import Box, CertifyTable, ColumnKeys, JudgementTable, Radius
+from margrave.recipes.schema import AuditTable, Box, CertifyTable, ColumnKeys, Radius
 from margrave.recipes.smoothing import SmoothingTable, smoothing_for
 from margrave.runs.facts import run_facts
 from margrave.runs.folder import RunFolder, default_folder
@@ -49,7 +49,7 @@ class Request(Strict):
     threat: ThreatChanges = ThreatChanges()
     smoothing: SmoothingTable | None = None
     certify: CertifyTable = CertifyTable()
-    audit: JudgementTable = JudgementTable()
+    audit: AuditTable = AuditTable()
 
 
 def read_request(sets: list[str] | None, uses: tuple[str, ...] = TABLES, **flags: Any) -> Request:
@@ -66,7 +66,14 @@ def read_subject(model: Model, device: str | None) -> tuple[Subject, ModelSource
         mean=None if model.mean is None else parse_numbers(model.mean, "--mean"),
         std=None if model.std is None else parse_numbers(model.std, "--std"),
     )
-    subject = open_subject(name, weights=weights, mean=source.mean, std=source.std, device=device)
+    subject = open_subject(
+        name,
+        weights=weights,
+        mean=source.mean,
+        std=source.std,
+        device=device,
+        factory=model.factory,
+    )
     return subject, source
 
 

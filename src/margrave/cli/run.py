@@ -11,11 +11,13 @@ def run(training: flags.Training, job: flags.Judging, gate: flags.Gate) -> None:
     from margrave.cli.output import conclude, resumable
     from margrave.cli.planning import plan_run
     from margrave.runs.pipeline import train_and_judge
+    from margrave.runs.starting import starting_from
 
-    recipe, data, out = plan_run(training, job)
     resume, overwrite = training.resume, training.overwrite
-    with resumable():
-        result = train_and_judge(
-            recipe, data, out, job.device, resume=resume, overwrite=overwrite, report=True
-        )
+    with starting_from(training.model):
+        recipe, data, out = plan_run(training, job)
+        with resumable():
+            result = train_and_judge(
+                recipe, data, out, job.device, resume=resume, overwrite=overwrite, report=True
+            )
     conclude(result, gate, None, as_json=job.as_json)

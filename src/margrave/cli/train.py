@@ -7,14 +7,16 @@ def train(training: flags.Training, job: flags.Job) -> None:
     """Train a model, and keep it in a run folder."""
     from margrave.cli.output import resumable, show
     from margrave.cli.planning import plan_run
+    from margrave.runs.starting import starting_from
     from margrave.runs.training import train_recipe
 
-    recipe, data, out = plan_run(training, job)
     resume, overwrite = training.resume, training.overwrite
-    with resumable():
-        history = train_recipe(
-            recipe, out, data=data, device=job.device, resume=resume, overwrite=overwrite
-        ).history
+    with starting_from(training.model):
+        recipe, data, out = plan_run(training, job)
+        with resumable():
+            history = train_recipe(
+                recipe, out, data=data, device=job.device, resume=resume, overwrite=overwrite
+            ).history
     seconds = sum(row["seconds"] for row in history)
     result = {
         "folder": str(out),

@@ -1,6 +1,7 @@
 """Hugging Face image classifiers that take pixels in [0, 1] and return logits."""
 
 import copy
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from margrave.core.errors import InputError, MargraveError, MargraveWarning
+from margrave.core.evaluation import count_classes
 from margrave.core.extras import require
 from margrave.core.progress import note
 from margrave.core.text import first_few
@@ -27,6 +29,9 @@ from margrave.models.inputs import image_shape
 from margrave.models.registry import architecture
 
 LONGEST_REASON = 600
+# These keys of a configuration, and those that choose an implementation, can name code or files
+# that transformers or timm would fetch.
+FETCHING = ("auto_map", "checkpoint_path", "pretrained", "pretrained_cfg_overlay")
 
 
 class Classifier(NamedTuple):
@@ -52,6 +57,7 @@ class Preprocessed(nn.Module):
         self.input_shape, self.flip = input_shape, bool(settings.get("do_flip_channel_order"))
         self.framing, self.standardise = framing, standardiser(settings)
         self.network = network
+        self.takes_grey = True
 
     def forward(self, inputs: Tensor) -> Tensor:
         channels, *sides = self.input_shape
@@ -60,7 +66,9 @@ class Preprocessed(nn.Module):
         elif list(inputs.shape[2:]) != sides:
             shrinks = inputs.shape[2] > sides[0] or inputs.shape[3] > sides[1]
             inputs = F.interpolate(inputs, sides, mode="bilinear", antialias=shrinks)
-        inputs = self.standardise(inputs.expand(-1, channels, -1, -1))
+        inputs = self.standardise(
+            inputs.expand(-1, channels, -1, -1) if self.takes_grey else inputs
+        )
         return self.network(pixel_values=inputs.flip(1) if self.flip else inputs).logits
 
 
@@ -85,15 +93,79 @@ def huggingface(
     takes the images at their own size instead, in patches of that many pixels.
     """
     channels, height, width = image_shape("huggingface", input_shape)
-    model, untrained = _load(str(checkpoint), classes)
+    model, _ = load_for_training(str(checkpoint), classes)
     if channels not in (1, model.input_shape[0]):
         raise InputError(f"{checkpoint} takes {model.input_shape[0]} channels, not {channels}.")
     if patch is not None:
         model.network = _with_smaller_patches(model.network, patch, height, width)
         model.input_shape = (model.input_shape[0], height, width)
+    return model.train()
+
+
+def load_for_training(checkpoint: str, classes: int) -> tuple[Preprocessed, tuple[str, ...] | None]:
+    """Return a model with ``classes`` outputs, and their names if it has kept a head with names."""
+    model, untrained = _load(_absolute(checkpoint), classes)
     if untrained:
         note(f"These weights of {checkpoint} start untrained: {first_few(untrained, 3)}.")
-    return model.train()
+    return model.eval(), None if untrained else real_names(_classes(model))
+
+
+def resize(model: Preprocessed, side: int) -> bool:
+    """Make the network work on square images of ``side``. Return False if it cannot."""
+    before, config = (model.network, model.input_shape), model.network.config
+    shape = (model.input_shape[0], side, side)
+    try:
+        if shape != model.input_shape and config.model_type in ("vit", "deit"):
+            model.network = _with_smaller_patches(model.network, config.patch_size, side, side)
+        model.input_shape = shape
+        count_classes(model, torch.zeros(2, *shape))
+    except InputError:
+        model.network, model.input_shape = before
+        return False
+    return True
+
+
+def record_of(model: Preprocessed) -> dict[str, Any]:
+    """Return JSON values that build the model again, without its weights and without the hub."""
+    settings = {
+        "image_mean": model.standardise.mean.tolist(),
+        "image_std": model.standardise.std.tolist(),
+        "do_flip_channel_order": model.flip,
+    }
+    config = json.loads(model.network.config.to_json_string(use_diff=False))
+    return {"config": config, "settings": settings, "shape": list(model.input_shape)}
+
+
+def from_record(record: Mapping[str, Any]) -> Preprocessed:
+    transformers = require("transformers", "hf")
+
+    def without_code(table: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in table.items() if k not in FETCHING and "_implementation" not in k}
+
+    values = json.loads(json.dumps(record["config"]), object_hook=without_code)
+    if {":", "/"} & set(architecture := str(values.get("architecture", ""))):
+        raise InputError(
+            f"The stored model names {architecture}, which opening a run never fetches."
+        )
+    with _explained(f"the stored {values['model_type']} model"), _quiet(transformers):
+        config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+        network = transformers.AutoModelForImageClassification.from_config(
+            config, trust_remote_code=False
+        )
+    model = Preprocessed(network.float(), tuple(record["shape"]), record["settings"])
+    model.takes_grey = False
+    return model
+
+
+def real_names(classes: tuple[str, ...]) -> tuple[str, ...] | None:
+    """A checkpoint that never named its classes has stand-ins, and one output has one name."""
+    unnamed = len(classes) < 2 or all(name == f"LABEL_{at}" for at, name in enumerate(classes))
+    return None if unnamed else classes
+
+
+def _classes(model: Preprocessed) -> tuple[str, ...]:
+    names = model.network.config.id2label
+    return tuple(names[key] for key in sorted(names))
 
 
 def _with_smaller_patches(network: Any, patch: int, height: int, width: int) -> nn.Module:
@@ -132,11 +204,9 @@ def load_classifier(checkpoint: str | Path) -> Classifier:
     if untrained:
         raise InputError(
             f"{checkpoint} is not a trained image classifier: it lacks {first_few(untrained, 3)}. "
-            'Train it first, as the model "huggingface".'
+            f"Train it first: margrave train --model {checkpoint} --data DATA"
         )
-    names = model.network.config.id2label
-    classes = tuple(names[key] for key in sorted(names))
-    return Classifier(model.eval(), model.input_shape, classes)
+    return Classifier(model.eval(), model.input_shape, _classes(model))
 
 
 def _load(checkpoint: str, classes: int | None) -> tuple[Preprocessed, list[str]]:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
+from margrave.core import plugins
 from margrave.core.errors import InputError
 from margrave.core.registry import Registry
 
@@ -32,13 +33,15 @@ def architecture(name: str) -> Callable[[Factory], Factory]:
                 shape, classes, **ARCHITECTURES.check(name, options)
             )
             call.apply_defaults()
-            model = factory(*call.args, **call.kwargs)
+            with plugins.recording() as used:
+                plugins.note_use(factory)
+                model = factory(*call.args, **call.kwargs)
             vars(model)["blueprint"] = {
                 "name": name,
                 "input_shape": list(shape),
                 "classes": classes,
                 "options": call.kwargs,
-            }
+            } | ({"plugins": sorted(used)} if used else {})
             return model
 
         return cast(Factory, ARCHITECTURES.register(name)(build))

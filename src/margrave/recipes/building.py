@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from margrave.attacks.base import ATTACKS
+from margrave.attacks.base import ATTACKS, Attack, check_support
 from margrave.core.errors import InputError
 from margrave.data.loading import load_data
 from margrave.data.split import Data
@@ -18,7 +18,7 @@ from margrave.optim.registry import OPTIMIZERS
 from margrave.recipes.boxes import with_box
 from margrave.recipes.reading import terms_of
 from margrave.recipes.rules import with_rules
-from margrave.recipes.schema import Recipe
+from margrave.recipes.schema import AuditTable, Recipe
 from margrave.recipes.smoothing import smoothing_for
 from margrave.threats.threat import Threat
 
@@ -35,11 +35,15 @@ def build_threat(recipe: Recipe, data: Data) -> Threat:
     return with_box(threat, recipe.threat.box, data)
 
 
-def build_model(recipe: Recipe, data: Data, load_run: Loader) -> nn.Module:
+def build_model(
+    recipe: Recipe, data: Data, load_run: Loader, pretrained: nn.Module | None = None
+) -> nn.Module:
     table = recipe.model
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(recipe.train.seed)
-        if recipe.train.init:
+        if pretrained is not None:
+            model = pretrained
+        elif recipe.train.init:
             model = load_run(recipe.train.init)
         else:
             model = ARCHITECTURES[table.name](data.input_shape, len(data.classes), **table.options)
@@ -73,6 +77,16 @@ def build_objective(
         usual = default_objective(model, threat)
         terms, adversary = usual.terms, usual.adversary
     return Objective(terms, adversary, power_iterations=table.power_iterations, sigma=sigma)
+
+
+def build_attacks(table: AuditTable, threat: Threat, sigma: float | None = None) -> list[Attack]:
+    """Return the attacks that join an audit's own, each as it is set by default."""
+    if table.attacks and sigma:
+        raise InputError("audit.attacks cannot join the audit of a smoothed classifier.")
+    attacks = [ATTACKS.build(name) for name in table.attacks or ()]
+    for attack in attacks:
+        check_support(attack, threat)
+    return attacks
 
 
 def build_optimizer(recipe: Recipe, model: nn.Module) -> Optimizer:

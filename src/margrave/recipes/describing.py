@@ -165,7 +165,7 @@ def _unseen(
     for part in (*objective.terms.values(), objective.adversary):
         if dataclasses.is_dataclass(part):
             yield from _lost_nones(type(part), _fields(part))
-    if blueprint := getattr(model, "blueprint", None):
+    if (blueprint := getattr(model, "blueprint", None)) and blueprint["options"]:
         yield from _lost_nones(ARCHITECTURES[blueprint["name"]], blueprint["options"])
 
 

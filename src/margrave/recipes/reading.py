@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from margrave.attacks.base import ATTACKS
+from margrave.core import plugins
 from margrave.core.errors import InputError, unknown, warn
 from margrave.core.files import check_version
 from margrave.core.registry import Registry
@@ -88,6 +89,9 @@ def checked_recipe(values: Mapping[str, Any], overrides: Overrides = ()) -> Reci
     for key, value in flattened(values).items():
         _check_plain(key, value)
     recipe = validated(Recipe, values)
+    plugins.require(recipe.plugins or (), "The recipe, by its key plugins,")
+    if recipe.pretrained:
+        _refuse_other_models(recipe)
     checked_options(load_data, recipe.data.options, "[data]")
     ARCHITECTURES.check(recipe.model.name, recipe.model.options)
     checked_options(to_low_rank, recipe.model.low_rank or {}, "[model.low_rank]")
@@ -98,7 +102,18 @@ def checked_recipe(values: Mapping[str, Any], overrides: Overrides = ()) -> Reci
         TERMS.check(name, options | stand_in)
     if adversary := recipe.objective.adversary:
         ATTACKS.check(adversary.name, adversary.options)
+    for name in recipe.audit.attacks or ():
+        ATTACKS.check(name, {})
     return recipe
+
+
+def _refuse_other_models(recipe: Recipe) -> None:
+    stated = recipe.model.model_dump(exclude_unset=True, exclude={"low_rank"})
+    if keys := [f"model.{key}" for key in stated] + ["train.init"] * bool(recipe.train.init):
+        raise InputError(
+            f"{', '.join(keys)} cannot be set beside --model or [pretrained], which give the "
+            "model. Leave out one or the other."
+        )
 
 
 def changed(values: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:

@@ -94,6 +94,16 @@ class ModelTable(Open):
     low_rank: dict[str, Any] | None = None
 
 
+class PretrainedTable(Strict):
+    """The trained model that a run starts from, as --model, --weights, --mean and --std give it."""
+
+    source: str
+    weights: str | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    size: PositiveInt | None = None
+
+
 class ColumnKeys(Strict):
     """The keys of ``[threat]`` that speak of columns or channels."""
 
@@ -134,25 +144,33 @@ class JudgementTable(Strict):
     limit: PositiveInt | None = None
 
 
+class AuditTable(JudgementTable):
+    attacks: list[str] | None = None
+
+
 class CertifyTable(JudgementTable):
     level: Literal[1, 2] = 1
 
 
 class Recipe(Strict):
     version: int = VERSION
+    plugins: list[str] | None = None
     data: DataTable
     model: ModelTable = ModelTable()
+    pretrained: PretrainedTable | None = None
     threat: ThreatTable
     objective: ObjectiveTable = ObjectiveTable()
     optimizer: OptimizerTable = OptimizerTable()
     train: TrainTable = TrainTable()
     smoothing: SmoothingTable | None = None
     certify: CertifyTable = CertifyTable()
-    audit: JudgementTable = JudgementTable()
+    audit: AuditTable = AuditTable()
 
     def values(self) -> dict[str, Any]:
         """Return the recipe as TOML values, with its defaults written out."""
         values = self.model_dump(mode="json", exclude_none=True)
         if isinstance(self.threat.box, tuple):
             values["threat"]["box"] = list(self.threat.box)  # JSON would lose an infinite end.
+        if self.pretrained:  # Of [model], only the conversion to low rank applies.
+            values["model"] = {k: v for k, v in values["model"].items() if k == "low_rank"}
         return values

@@ -79,6 +79,8 @@ def _opened(
         noise = {"sigma": sigma} if (sigma := trainer.objective.sigma) else {}
         place.start(plan.recipe, plan.facts | {"model": blueprint} | noise, device)
         place.write_seen(plan.seen)
+        if onnx_file := getattr(trainer.model, "onnx_file", None):
+            place.write_onnx_copy(onnx_file)
     else:
         check_same(place, plan)
         _remember(place, plan)

@@ -20,13 +20,17 @@ from margrave.core.errors import InputError
 from margrave.core.files import replacing, to_json, write_json, write_text
 from margrave.core.settings import naming_damage
 from margrave.data.seen import Seen
+from margrave.models.tuning.adapted import ONNX_COPY
 from margrave.runs import facts as run_json
 from margrave.training.checkpoints import Checkpoints
 
 # The version of the weights' file and of environment.json. Other files have their own.
 VERSION = 1
 
-_TRAINING_FILES = ("metrics.jsonl", "environment.json", "recipe.toml", "examples.safetensors")
+_TRAINING_FILES = (
+    *("metrics.jsonl", "environment.json", "recipe.toml", "examples.safetensors"),
+    ONNX_COPY,
+)
 _DERIVED_FILES = ("results.json", "analyses.json", "report.html")
 _OUR_FOLDERS = ("judgements", "tensorboard")
 
@@ -88,6 +92,10 @@ class RunFolder:
 
     def write_recipe(self, recipe: Mapping[str, Any]) -> None:
         write_text(self.path / "recipe.toml", tomli_w.dumps(recipe))
+
+    def write_onnx_copy(self, content: bytes) -> None:
+        with replacing(self.path / ONNX_COPY) as scratch:
+            scratch.write_bytes(content)
 
     def recipe_text(self) -> str | None:
         path = self.path / "recipe.toml"

@@ -10,6 +10,7 @@ from torch import nn
 
 from margrave.auditing.cascade import audit
 from margrave.auditing.intervals import confidence_interval
+from margrave.auditing.record import Audit
 from margrave.certificates.prove import certify
 from margrave.certificates.record import Certificate
 from margrave.core.collectives import on_main
@@ -18,7 +19,8 @@ from margrave.core.files import write_json
 from margrave.core.progress import note
 from margrave.data.identity import examples_identity
 from margrave.data.split import Data, Split
-from margrave.recipes.schema import CertifyTable, JudgementTable
+from margrave.recipes.building import build_attacks
+from margrave.recipes.schema import AuditTable, CertifyTable
 from margrave.runs.analyses import store_analyses
 from margrave.runs.classes import class_figures, marks_of
 from margrave.runs.judgement import (
@@ -90,18 +92,41 @@ class Judge:
     def certify(self, table: CertifyTable) -> Made:
         examples = self.data.test.sample(table.limit)
         proved = certify(self.model, examples, self.threat, effort=table.effort, level=table.level)
+        return self.keep_certificate(proved, examples)
+
+    def keep_certificate(self, proved: Certificate, examples: Split) -> Made:
         return self._store([self._of_certificate(proved, examples)])
 
     def audit(
-        self, table: JudgementTable, proof: CertifyTable | None, *, seed: int, resume: bool
+        self, table: AuditTable, proof: CertifyTable | None, *, seed: int, resume: bool
     ) -> Made:
         """Audit, and certify too where ``proof`` asks for another certificate than the audit's."""
         examples, effort = self.data.test.sample(table.limit), table.effort
-        settings = Settings(effort=effort, examples=len(examples), seed=seed)
-        name = f"audit-{effort}-{len(examples)}-seed{seed}"
-        progress = on_main(lambda: self._progress_file(name, resume))
-        found = audit(self.model, examples, self.threat, effort=effort, seed=seed, resume=progress)
-        breaks = case_folder(self.folder, self.case) / f"{name}.safetensors"
+        settings = Settings(effort=effort, examples=len(examples), seed=seed, joined=table.attacks)
+        attacks = build_attacks(table, self.threat)
+        progress = on_main(lambda: self._progress_file(settings.name("audit"), resume))
+        found = audit(
+            self.model,
+            examples,
+            self.threat,
+            effort=effort,
+            seed=seed,
+            resume=progress,
+            attacks=attacks,
+        )
+        made = self.keep_audit(found, examples, table.attacks)
+        if proof and "certificate" in made:
+            count = min(proof.limit or len(self.data.test), len(self.data.test))
+            wanted = Settings(effort=proof.effort, examples=count, level=proof.level)
+            if wanted != made["certificate"].settings:
+                made |= self.certify(proof)
+        return made
+
+    def keep_audit(self, found: Audit, examples: Split, joined: list[str] | None) -> Made:
+        settings = Settings(
+            effort=found.effort, examples=len(examples), seed=found.seed, joined=joined or None
+        )
+        breaks = case_folder(self.folder, self.case) / f"{settings.name('audit')}.safetensors"
         on_main(lambda: found.write_breaks(breaks, {"version": str(BREAKS_VERSION)}))
         record = self._with_classes(found.record())
         figures = {key: value for key, value in record.items() if key != "certified_accuracy"}
@@ -110,11 +135,6 @@ class Judge:
             judged.append(self._of_certificate(found.certificate, examples))
         made = self._store(judged)
         on_main(lambda: store_analyses(self.folder, self.case, self.model, examples, found))
-        if proof and "certificate" in made:
-            count = min(proof.limit or len(self.data.test), len(self.data.test))
-            wanted = Settings(effort=proof.effort, examples=count, level=proof.level)
-            if wanted != made["certificate"].settings:
-                made |= self.certify(proof)
         return made
 
     def result(self, made: Made, *, report: bool) -> dict[str, Any]:

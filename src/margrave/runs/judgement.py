@@ -69,16 +69,19 @@ class Settings(_Part):
     seed: NonNegativeInt | None = None
     draws: PositiveInt | None = None
     max_draws: PositiveInt | None = None
+    joined: list[str] | None = None  # The attacks that were added to an audit's own.
 
     def name(self, kind: Kind) -> str:
         variant = f"level{self.level}" if kind == "certificate" else f"seed{self.seed}"
         if self.draws or self.max_draws:
             variant += f"-draws{self.draws}" if self.draws else f"-upto{self.max_draws}"
+        if self.joined:
+            variant += f"-with-{digest(self.joined)[:8]}"
         return f"{kind}-{self.effort}-{self.examples}-{variant}"
 
     @property
-    def thoroughness(self) -> tuple[int, int]:
-        return self.examples, get_args(Effort).index(self.effort)
+    def thoroughness(self) -> tuple[int, int, int]:
+        return self.examples, get_args(Effort).index(self.effort), len(self.joined or ())
 
 
 class Figures(_Part):

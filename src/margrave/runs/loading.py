@@ -10,17 +10,18 @@ from torch import nn
 from margrave.core.errors import InputError
 from margrave.core.evaluation import placement
 from margrave.core.files import check_version, read_tensors
-from margrave.layers.low_rank.convert import restore_low_rank
-from margrave.models.registry import ARCHITECTURES
+from margrave.models.tuning.adapted import Adapted, factory_of, rebuilt
+from margrave.models.tuning.named import named_network, naming
 from margrave.runs.facts import about_of
 from margrave.runs.folder import VERSION, RunFolder
 
 
-def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> nn.Module:
+def load(folder: str | os.PathLike[str], *, model: nn.Module | str | None = None) -> nn.Module:
     """Return a run's trained model, in evaluation mode. It takes raw inputs.
 
     Nothing in the folder is executed or unpickled, and runs of every earlier release open.
-    If the run trained a class of your own, pass a fresh instance as ``model`` to be filled.
+    If the run trained a class of your own or began from a factory, pass as ``model`` a fresh
+    instance to be filled, or the factory's name, "package.module:factory".
     """
     run = RunFolder(Path(folder))
     facts = run.facts()
@@ -33,8 +34,10 @@ def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> n
     weights, metadata = read_tensors(run.weights)
     stated = metadata.get("version", str(VERSION))
     check_version(int(stated) if stated.isdecimal() else None, VERSION, run.weights)
-    if model is None:
-        model = _rebuilt(facts["model"], run)
+    is_part = factory_of(facts["model"]) and not isinstance(model, Adapted)
+    if is_part or not isinstance(model, nn.Module):
+        with naming(model), torch.random.fork_rng([]):
+            model = _rebuilt(facts["model"], run)
         dtypes = [each.dtype for each in weights.values() if each.is_floating_point()]
         if dtypes and dtypes[0] != placement(model)[1]:
             model.to(dtypes[0])
@@ -47,20 +50,24 @@ def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> n
     return model.eval()
 
 
+def run_of_weights(weights: str | Path | None) -> RunFolder | None:
+    """Return the run whose own file of weights this is, if it is one."""
+    run = RunFolder(Path(weights or "").expanduser().parent)
+    return run if weights and run.exists() and Path(weights).name == run.weights.name else None
+
+
 def _rebuilt(blueprint: dict[str, Any] | None, run: RunFolder) -> nn.Module:
     if blueprint is None:
+        if (network := named_network()) is not None:
+            return network
         raise InputError(
             f"{run.path} trained a model of your own class. In Python, pass an instance: "
-            "margrave.load(folder, model=MyModel()). On the command line, name its factory as "
-            f"package.module:factory, with --weights {run.weights}."
+            "margrave.load(folder, model=MyModel()). On the command line, name its factory: "
+            "--model package.module:factory."
         )
-    factory, shape = ARCHITECTURES[blueprint["name"]], tuple(blueprint["input_shape"])
-    classes, options = blueprint["classes"], blueprint["options"]
     try:
-        with torch.random.fork_rng([]):
-            model = factory(shape, classes, **options)
-            if blueprint.get("low_rank"):
-                restore_low_rank(model, blueprint["low_rank"])
-    except (LookupError, TypeError, ValueError) as error:
+        return rebuilt(blueprint, run.path)
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{run.path / 'run.json'} is damaged: bad model entry: {error}") from error
-    return model

@@ -10,6 +10,7 @@ from margrave.recipes.smoothing import smoothing_for
 from margrave.runs.folder import RunFolder
 from margrave.runs.rechecking import Rechecker
 from margrave.runs.smoothed_judge import judge_of
+from margrave.runs.starting import encoded_for_start
 from margrave.runs.subject import open_subject
 from margrave.runs.training import train_recipe
 
@@ -25,6 +26,7 @@ def train_and_judge(
     report: bool = False,
 ) -> dict[str, Any]:
     """Train, then judge the weights as they were stored; return the figures and the costs."""
+    data = encoded_for_start(recipe.pretrained, data)
     run = train_recipe(recipe, out, data=data, device=device, resume=resume, overwrite=overwrite)
     folder = RunFolder(out)
     with folder.locked(), unchanging_models():

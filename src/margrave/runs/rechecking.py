@@ -20,6 +20,7 @@ from margrave.data.catalogue import CATALOGUE
 from margrave.data.identity import examples_identity
 from margrave.data.split import Data
 from margrave.data.storage import cache_folder
+from margrave.recipes.describing import NO_SOURCE
 from margrave.runs.folder import RunFolder
 from margrave.runs.judgement import Case, ModelSource, Status
 from margrave.runs.results import Results
@@ -135,6 +136,8 @@ class Rechecker:
         return next((r for r in candidates() if isinstance(r, Reading) and r.holds(case)), None)
 
     def _data_verdict(self, case: Case) -> Verdict:
+        if case.data == NO_SOURCE:
+            return "not rechecked", "the examples were given in Python"
         found = self._reading(case.data, case.data_options)
         if isinstance(found, Reading):
             same_tests = found.tests == case.test_identity

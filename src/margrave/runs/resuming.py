@@ -26,9 +26,17 @@ from margrave.threats.threat import Threat
 _FREE_KEYS = (
     *("certify.", "audit.", "train.checkpoint_seconds", "train.tensorboard", "data.guessed"),
     *("smoothing.alpha", "smoothing.max_draws", "smoothing.draws", "smoothing.seed"),
+    "plugins",
 )
 # These only say where something is. Its content is compared in their place.
-PATH_KEYS = ("data.source", "data.generated.source", "train.init", ".teacher")
+PATH_KEYS = (
+    "data.source",
+    "data.generated.source",
+    "train.init",
+    ".teacher",
+    "pretrained.source",
+    "pretrained.weights",
+)
 _PARTS = {
     "labels": "the examples' labels or their order have changed",
     "generated": "the generated examples have changed",

@@ -9,7 +9,8 @@ from margrave.core.collectives import on_main
 from margrave.core.contents import digest
 from margrave.core.progress import note
 from margrave.data.split import Split
-from margrave.recipes.schema import CertifyTable, JudgementTable
+from margrave.recipes.building import build_attacks
+from margrave.recipes.schema import AuditTable, CertifyTable
 from margrave.runs.judge import Judge, Made
 from margrave.runs.judgement import Judgement, Kind, Settings
 from margrave.runs.results import case_folder
@@ -50,8 +51,9 @@ class SmoothedJudge(Judge):
         return self._finish([self._judged("smoothed_certificate", examples, "default", record)])
 
     def audit(
-        self, table: JudgementTable, proof: CertifyTable | None, *, seed: int, resume: bool
+        self, table: AuditTable, proof: CertifyTable | None, *, seed: int, resume: bool
     ) -> Made:
+        build_attacks(table, self.threat, self.smoothing.sigma)
         examples, effort = self._sample(table.limit), table.effort
         certificate = self._certificate(examples)
         progress = self._progress_of("smoothed_audit", examples, effort)

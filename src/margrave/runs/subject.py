@@ -15,6 +15,7 @@ from margrave.core.columns import Column
 from margrave.core.devices import choose_device
 from margrave.core.errors import InputError
 from margrave.core.evaluation import count_classes
+from margrave.core.progress import note
 from margrave.core.settings import checked_options
 from margrave.core.tensors import raw_bytes
 from margrave.core.text import listed
@@ -33,9 +34,10 @@ from margrave.data.seen import Seen, forget
 from margrave.data.sources import locate
 from margrave.data.split import Data, Split
 from margrave.models.foreign.about import About
-from margrave.models.foreign.loading import load_foreign
+from margrave.models.foreign.loading import is_factory, load_foreign
+from margrave.models.tuning.adapted import factory_of
 from margrave.runs.folder import RunFolder
-from margrave.runs.loading import load
+from margrave.runs.loading import load, run_of_weights
 from margrave.runs.own_data import SPLIT_OPTIONS, Training
 from margrave.runs.results import Results
 from margrave.runs.resuming import labelled_digest
@@ -199,21 +201,31 @@ def open_subject(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     device: str | None = None,
+    factory: str | None = None,
 ) -> Subject:
+    """``factory`` names the code of a run that began from a factory, or trained one's product."""
     where, folder = choose_device(device), RunFolder(Path(name))
+    run = run_of_weights(weights)
+    if run and is_factory(name) and factory_of(run.facts()["model"]):
+        # These weights belong to the run's model, of which the factory gives only a part.
+        return open_subject(str(run.path), mean=mean, std=std, device=device, factory=name)
+    if factory and not folder.exists():
+        raise InputError(f"--model names the factory of a run folder, and {name} is none.")
     if folder.exists():
         if weights or mean or std:
             raise InputError(
                 "--weights, --mean and --std are for foreign models; a run holds its own."
             )
-        return replace(_of_run(name, load(folder.path).to(where), folder), folder=folder)
+        if factory and (blueprint := folder.facts()["model"]) and not factory_of(blueprint):
+            note(f"--model is not needed: {name} holds its whole model.")
+        model = load(folder.path, model=factory).to(where)
+        return replace(subject_of_run(name, model, folder), folder=folder)
     opened = partial(load_foreign, name, weights=weights, mean=mean, std=std)
     foreign = opened()
     model, about = foreign.model.to(where), foreign.about
     # A run of the user's own class is judged through its factory and its weights.
-    run = RunFolder(weights.expanduser().parent) if weights else None
-    if weights and run and run.exists() and weights.name == run.weights.name:
-        return _of_run(name, model, run)
+    if run:
+        return subject_of_run(name, model, run)
     subject = Subject(
         *(name, model, about.input_shape, about.classes, about.threat, about.features),
         training=Training(
@@ -230,7 +242,7 @@ def open_subject(
     return replace(subject, reopen=reopen)
 
 
-def _of_run(name: str, model: nn.Module, folder: RunFolder) -> Subject:
+def subject_of_run(name: str, model: nn.Module, folder: RunFolder) -> Subject:
     forget(model)  # The subject keeps the record, and says what it implies.
     facts = folder.facts()
     shape, data = tuple(facts["input_shape"]), facts["data"]

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from margrave.core import plugins
 from margrave.core.devices import choose_device
 from margrave.core.errors import InputError, warn
 from margrave.core.evaluation import placement
@@ -34,6 +35,7 @@ from margrave.runs.fitting import Out, Run, fit
 from margrave.runs.folder import RunFolder
 from margrave.runs.loading import load
 from margrave.runs.resuming import Plan, check_same, training_identity
+from margrave.runs.starting import Start, encoded_for_start, take_start
 from margrave.threats.threat import Threat, check_threat
 from margrave.training.batches import Source
 from margrave.training.loop import Trainer
@@ -117,15 +119,21 @@ def prepared(
 ) -> tuple[Trainer, Plan]:
     """Build and check all that a recipe needs, without training or writing anything."""
     where = choose_device(device)
-    data, generated, plan = _planned(recipe, data, by_position)
-    threat = building.build_threat(recipe, data)
-    model = building.build_model(recipe, data, load).to(where)
-    data.test.check_labels(len(data.classes))
-    sigma = building.build_sigma(recipe, data)
-    objective = building.build_objective(
-        recipe, model, threat, lambda run: load(run).to(where), sigma
-    )
-    optimizer = building.build_optimizer(recipe, model)
+    with plugins.recording() as used:
+        data = encoded_for_start(recipe.pretrained, data)
+        start = _start(recipe, data)
+        data, generated, plan = _planned(recipe, data, by_position, start)
+        threat = building.build_threat(recipe, data)
+        model = building.build_model(recipe, data, load, start.model if start else None).to(where)
+        data.test.check_labels(len(data.classes))
+        sigma = building.build_sigma(recipe, data)
+        objective = building.build_objective(
+            recipe, model, threat, lambda run: load(run).to(where), sigma
+        )
+        optimizer = building.build_optimizer(recipe, model)
+        building.build_attacks(recipe.audit, threat, sigma)
+    plan.recipe.pop("plugins", None)
+    plan.recipe.update({"plugins": sorted(used)} if used else {})
     trainer = Trainer(
         model, data, threat, objective, optimizer, recipe.train, recipe.data.augment, generated
     )
@@ -134,17 +142,24 @@ def prepared(
 
 def check_unchanged(recipe: schema.Recipe, data: Data, folder: RunFolder) -> None:
     """Raise an InputError that says what changed, unless the run is ``recipe`` on ``data``."""
-    check_same(folder, _planned(recipe, data, _resumes_version_1(folder.path, True))[2])
+    by_position = _resumes_version_1(folder.path, True)
+    data = encoded_for_start(recipe.pretrained, data)
+    check_same(folder, _planned(recipe, data, by_position, _start(recipe, data))[2])
+
+
+def _start(recipe: schema.Recipe, data: Data) -> Start | None:
+    return take_start(recipe.pretrained, data, recipe.train.seed) if recipe.pretrained else None
 
 
 def _planned(
-    recipe: schema.Recipe, data: Data, by_position: bool
+    recipe: schema.Recipe, data: Data, by_position: bool, start: Start | None
 ) -> tuple[Data, Source | None, Plan]:
     """Return the data as they are trained on, the generated examples, and what the run keeps."""
     parents = lineage.parents_named(recipe)
     models = {key: load(path) for key, path in parents.items()}
     data = lineage.encoded_for(parents, data)
-    earlier = lineage.inherited([lineage.seen_by_run(RunFolder(p)) for p in parents.values()], data)
+    records = [lineage.seen_by_run(RunFolder(path)) for path in parents.values()]
+    earlier = lineage.inherited([*records, start.seen] if start else records, data)
     loaded, given = data, _keyed(data)
     if by_position and data.files:
         data = divided(data.files, by_position=True)
@@ -156,6 +171,9 @@ def _planned(
         split = split if by_position else lineage.without_test_examples(split, data)
         generated, used["generated"] = Source(split, extra.augment, extra.share), Keyed.of(split)
     identity = training_identity(given, used, building.build_threat(recipe, loaded), models)
+    if start:
+        identity["pretrained.source"] = start.identity
+        parents |= {"pretrained.source": start.run} if start.run else {}
     facts = _facts(data, building.build_threat(recipe, data), identity)
     values = recipe.values()
     values["data"]["source"] = data.source

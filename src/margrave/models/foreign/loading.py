@@ -14,7 +14,7 @@ from margrave.layers.standardise import Standardise
 from margrave.models.foreign.about import About
 from margrave.models.foreign.checkpoints import call_factory, is_torchscript, load_weights
 from margrave.models.foreign.onnx.reading import read_onnx
-from margrave.models.pretrained import load_classifier
+from margrave.models.pretrained import load_classifier, real_names
 
 FACTORY = re.compile(r"[\w.]+:[\w.]+")
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -51,10 +51,9 @@ def load_foreign(
     file with another layout, or with no fixed size, take them.
     """
     name, path = str(name), Path(name).expanduser()
-    is_factory = FACTORY.fullmatch(name) and not name.startswith(HUB_PREFIX) and not path.exists()
-    if weights is not None and not is_factory:
+    if weights is not None and not is_factory(name):
         raise InputError(f"--weights goes with a model named package.module:factory, not {name}.")
-    if is_factory:
+    if is_factory(name):
         model, about = call_factory(name), About()
         if weights is None:
             note(f"No --weights were given, so the model is as {name} returns it.")
@@ -63,7 +62,7 @@ def load_foreign(
     elif path.is_file():
         _refuse_other_files(path)
         model, about = read_onnx(path, input_shape)
-    elif name.startswith(HUB_PREFIX) or (path / "config.json").is_file() or _is_hub_name(name):
+    elif is_hugging_face(name):
         model, about = _from_hugging_face(name.removeprefix(HUB_PREFIX))
         if mean is not None or std is not None:
             note(f"{name} normalises its inputs itself. --mean and --std come on top of that.")
@@ -79,12 +78,19 @@ def load_foreign(
     return Foreign(model.eval(), about)
 
 
+def is_factory(name: str) -> bool:
+    is_other = name.startswith(HUB_PREFIX) or Path(name).expanduser().exists()
+    return bool(FACTORY.fullmatch(name)) and not is_other
+
+
+def is_hugging_face(name: str) -> bool:
+    is_folder = (Path(name).expanduser() / "config.json").is_file()
+    return name.startswith(HUB_PREFIX) or is_folder or _is_hub_name(name)
+
+
 def _from_hugging_face(checkpoint: str) -> tuple[nn.Module, About]:
     model, shape, classes = load_classifier(checkpoint)
-    # A checkpoint that never named its classes has these stand-ins, and one output has one name.
-    unnamed = len(classes) < 2 or all(name == f"LABEL_{at}" for at, name in enumerate(classes))
-    names = None if unnamed else classes
-    return model, About(input_shape=shape, classes=names, framing=model.framing)
+    return model, About(input_shape=shape, classes=real_names(classes), framing=model.framing)
 
 
 def _is_hub_name(name: str) -> bool:

@@ -62,12 +62,12 @@ class Network(nn.Module):
             self.steps[f"{len(self.steps)}_" + re.sub(r"\W+", "_", node.name).strip("_")] = step
             if on_sizes or node.operator in MEASURES:
                 on_host.update(node.outputs)
-        self._check_wiring()
+        self.check_wiring()
 
     def _steps(self) -> list[Step]:
         return [step for step in self.steps.values() if isinstance(step, Step)]
 
-    def _check_wiring(self) -> None:
+    def check_wiring(self) -> None:
         """Note where each value is last used, so that ``forward`` can let it go."""
         known = {self.source}
         self.last_use: dict[str, int] = {}
@@ -133,7 +133,7 @@ class Network(nn.Module):
         for key, step in self.steps.items():
             if isinstance(step, Step) and step in freed:
                 self.steps[key] = Step(freed[step], self.opset, {})
-        self._check_wiring()
+        self.check_wiring()
 
 
 def _for_any_batch(step: Step, operands: Sequence[Value], shape: list[int]) -> Node | None:
