@@ -171,6 +171,13 @@ def test_bad_settings_are_refused(options, message):
         mg.certify_smoothed(*linear_case([1.0]), free(0.5), **options)
 
 
+@pytest.mark.parametrize("chance", [0.5, 0.03])
+def test_a_model_that_flips_one_coin_for_its_whole_batch_is_refused(chance):
+    model = Function(lambda z: (torch.rand(()) < chance).expand(len(z)))
+    with pytest.raises(InputError, match="its own randomness"):
+        mg.certify_smoothed(model, (torch.rand(1, 1), [0]), free(0.5), sigma=0.5)
+
+
 def test_a_model_that_couples_its_batch_is_refused():
     model = nn.Sequential(nn.BatchNorm1d(3, track_running_stats=False), nn.Linear(3, 2))
     with pytest.raises(InputError, match="not independent"):

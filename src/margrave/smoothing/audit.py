@@ -14,7 +14,7 @@ from margrave.attacks.driver import distances, propose, replay
 from margrave.attacks.smooth_adv import SmoothAdv
 from margrave.core.collectives import on_main
 from margrave.core.contents import digest
-from margrave.core.devices import in_smaller_batches, seed_model
+from margrave.core.devices import in_smaller_batches
 from margrave.core.errors import SoundnessError
 from margrave.core.evaluation import judging
 from margrave.core.progress import progress
@@ -87,7 +87,6 @@ def audit_smoothed(
         inputs = inputs.to(voter.device)
         seed = int(np.random.default_rng([certificate.seed, rows[0]]).integers(2**63))
         with judging(model):
-            seed_model(voter.device, seed)
             found = propose(attack, model, inputs, own, threat, Generator().manual_seed(seed))
         # Processes share the votes, so they must vote on the very same points.
         points = on_main(lambda: replay(found, inputs, threat, inputs.dtype).points.cpu())

@@ -1,8 +1,8 @@
 """Count a model's votes on noisy copies. Undecided examples share their batches."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from enum import IntEnum
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from margrave.core import collectives
-from margrave.core.devices import in_smaller_batches, seed_model
+from margrave.core.devices import in_smaller_batches
 from margrave.core.errors import InputError
 from margrave.core.evaluation import count_classes, judging, logits_of, placement
 from margrave.core.progress import progress
@@ -27,6 +27,8 @@ LARGEST_BATCH = 4096
 GPU_FACTOR = 16
 # Examples are decided a pool at a time, so that progress tells the time that is left.
 SMALLEST_POOL = 32
+# So many repeated passes look for randomness in the model.
+TRIALS = 16
 
 # Given rows of examples, their (rows, classes) counts and their draws, marks those that are done.
 Rule = Callable[[Array, Array, Array], Array]
@@ -54,15 +56,8 @@ class Voter:
         rows = min(VALUES_PER_BATCH // math.prod(split.input_shape), LARGEST_BATCH)
         rows *= 1 if self.device.type == "cpu" else GPU_FACTOR
         self.blocks_per_batch = max(1, rows // BLOCK)
-        with self._voting(0):
+        with judging(model), torch.no_grad():
             self._check_independence(first[0])
-
-    @contextmanager
-    def _voting(self, *key: int) -> Iterator[None]:
-        with judging(self.model), torch.no_grad():
-            # A random model must not repeat its own draws either, even after resuming.
-            seed_model(self.device, int(np.random.default_rng(key).integers(2**63)))
-            yield
 
     def count(
         self,
@@ -93,7 +88,8 @@ class Voter:
         pool = max(SMALLEST_POOL, self.blocks_per_batch * collectives.world_size())
         shown = progress("Voting", len(split), len(split) - len(left))
         with (
-            self._voting(self.seed, purpose, int(counts.sum()), collectives.rank()),
+            judging(self.model),
+            torch.no_grad(),
             # Confirming is a step of an audit, which has a bar of its own.
             nullcontext(lambda _: None) if purpose == Purpose.CONFIRM else shown as advance,
             saved.keeping(counts) as save,
@@ -144,15 +140,25 @@ class Voter:
         return logits_of(self.model, noisy.to(self.dtype).to(self.device))
 
     def _check_independence(self, point: Tensor) -> None:
-        """Refuse a model whose answer depends on the rest of its batch: its votes are coupled."""
+        """Refuse a model whose votes in one batch may be coupled. Counts must be binomial."""
         noisy = self.sampler(point, 4, (0, 0, Purpose.CHECK, 0, 0))
-        other = torch.cat([noisy[:1], 1 + 3 * noisy[1:].flip(-1)])
-        found = []
-        for batch in (noisy, other):
-            seed_model(self.device, 0)
-            found.append(self._logits(batch)[0].cpu().double().nan_to_num(0, 0, 0))
-        tolerance = max(1e-3, 4 * torch.finfo(self.dtype).eps) * found[0].abs().max()
-        if (found[0] - found[1]).abs().max() > tolerance:
+
+        def logits(batch: Tensor) -> Tensor:
+            return self._logits(batch).cpu().double().nan_to_num(0, 0, 0)
+
+        state = torch.get_rng_state()
+        first = logits(noisy)
+        # A model that draws numbers may use them only rarely, or not at all in evaluation mode.
+        trials = TRIALS if torch.equal(state, torch.get_rng_state()) else 16 * TRIALS
+        tolerance = max(1e-3, 4 * torch.finfo(self.dtype).eps) * first.abs().max()
+        if any((logits(noisy) - first).abs().max() > tolerance for _ in range(trials)):
+            raise InputError(
+                "The model gives different outputs for the same input, so its votes may not be "
+                "independent. Switch its own randomness off in evaluation mode: smoothing adds "
+                "the noise."
+            )
+        among_others = logits(torch.cat([noisy[:1], 1 + 3 * noisy[1:].flip(-1)]))
+        if (among_others[0] - first[0]).abs().max() > tolerance:
             raise InputError(
                 "The model's output for one input depends on the others in its batch, so its "
                 "votes are not independent and smoothing guarantees nothing. Use running "
