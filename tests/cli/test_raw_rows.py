@@ -111,3 +111,17 @@ def test_a_run_that_starts_from_another_keeps_its_encoding(trained, margrave, tm
     settings = ("--set", f"train.init={folder / 'run'}", "--set", "train.epochs=1")
     margrave("train", "--data", "fewer.csv", "--out", "tuned", *settings)
     assert open_subject("tuned").columns == data.columns
+
+
+def test_a_columns_radius_keeps_to_the_threats_limits(trained, margrave):
+    folder, data, rows, _ = trained
+    rows.head(4).to_csv("new.csv", index=False)
+    settings = ("--set", 'threat.frozen=["age"]', "--set", "threat.limits.amount=[-1,0]")
+    for row in margrave("predict", folder / "run", "new.csv", *settings, "--json").json[
+        "predictions"
+    ]:
+        reaches, premium = row["column_radii"], data.scale[data.test.features.index("premium")]
+        assert (reaches["age"], reaches["amount"]) == (0, 1)
+        assert reaches["premium"] == pytest.approx(row["radius"] * premium.item())
+    refusal = margrave("certify", folder / "run", "--set", "data.time=filed", code=2)
+    assert "data.time has no effect" in refusal.error

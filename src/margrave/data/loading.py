@@ -188,8 +188,7 @@ def divided(files: Files, *, avoid: Tensor | None = None, by_position: bool = Fa
     """Make the three splits; see ``divide``."""
     parts = divide(files, avoid=avoid, by_position=by_position)
     train, held, test = parts.train.split, parts.validation.split, parts.test.split
-    measure = channel_deviations if are_signals(files.options) else deviations
-    scale = measure(train if len(train) > 1 else test) if counts_in_deviations(files) else None
+    scale = scale_of(files, train, test) if counts_in_deviations(files) else None
     caveats = (*copies_warning(parts.copies(), len(test)), *lone_classes_warning(files))
     source = None if files.source == FRAME else str(files.source)
     return Data(
@@ -202,6 +201,11 @@ def divided(files: Files, *, avoid: Tensor | None = None, by_position: bool = Fa
 def counts_in_deviations(files: Files) -> bool:
     usual = "raw" if files.box or len(files.first.input_shape) > 1 else "std"
     return bool(files.options.get("units", "std" if are_signals(files.options) else usual) == "std")
+
+
+def scale_of(files: Files, train: Split, test: Split) -> Tensor:
+    measure = channel_deviations if are_signals(files.options) else deviations
+    return measure(train if len(train) > 1 else test)
 
 
 def are_signals(options: Mapping[str, Any] | None) -> bool:

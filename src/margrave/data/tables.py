@@ -101,7 +101,9 @@ def read_tables(sources: Mapping[str, Path | Sheet], how: Reading) -> Found:
         splits[name] = _split(
             values[name], labels[name], names if first.has_header else None, columns
         )
-        ties[name] = _ties(table, [first.names[at] for at in identifiers], required=learns)
+        ties[name] = _ties(
+            table, [first.names[at] for at in identifiers], required=learns or not columns
+        )
     _warn_of_counters(values[first_name], first.sheet.path, how.keep)
     if learns:
         _remember_unused(first, {label, *names}, ties[first_name])
@@ -182,7 +184,7 @@ def _roles(
     """Return the positions of the label, of the features and of the identifiers."""
     path, needed = table.sheet.path, {key_of(column.name) for column in columns or ()}
     dropped = {table.find(name) for name in how.option("drop")}
-    find = table.find if how.learns and not columns else table.position
+    find = table.position if columns else table.find
     ties = {find(name) for key in TIE_OPTIONS if (name := how.option(key))} - _kept(table)
     kept = {at: name for at, name in table.names.items() if at not in dropped | ties}
     spare = {at: name for at, name in kept.items() if key_of(name) not in needed}

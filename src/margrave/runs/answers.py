@@ -38,19 +38,28 @@ def row_warnings(new: Unlabelled) -> list[str]:
 def column_radii(
     columns: Sequence[Column], split: Split, threat: Threat, radii: Sequence[float | None]
 ) -> Iterator[dict[str, float | None] | None]:
-    """Yield how far each number or date may move, all at once, within each row's l∞ radius."""
+    """Yield how far each number or date may move, all at once, within each row's l∞ radius.
+
+    That is never further than the threat lets it move, and only in the directions that it allows.
+    """
     measured = [column for column in columns if column.kind != "category"]
     places = [column.indices[0] for column in measured]
-    reaches = iter(radii)
-    for inputs, _ in split.batches():
-        units = threat.units(inputs.double()).expand(inputs.shape[1:])[places]
-        for row, radius in zip(inputs.tolist(), reaches, strict=False):
-            if radius is None:
-                yield None
-                continue
-            # The product is rounded down, and a frozen column stays at 0 even if the radius is ∞.
-            reach = (radius * units).nextafter(torch.zeros_like(units)).where(units > 0, 0)
-            yield {
+    sizes = torch.tensor([radius or 0.0 for radius in radii], dtype=torch.float64)
+    start = 0
+    for batch, _ in split.batches():
+        inputs, part = batch.double(), slice(start, start + len(batch))
+        units, zero = threat.units(inputs), inputs.new_zeros(())
+        # The product is rounded down, and a frozen column stays at 0 even if the radius is ∞.
+        reach = (sizes[part, None] * units).nextafter(zero).where(units > 0, 0).expand_as(inputs)
+        if threat.is_restricted:
+            fall, rise = threat.room(inputs)
+            reach = reach.minimum(rise.maximum(-fall))
+            reach = reach.floor().where(threat.whole(inputs), reach)
+        rows = zip(inputs.tolist(), reach[:, places].tolist(), radii[part], strict=True)
+        for row, reaches, radius in rows:
+            by_name = {
                 column.name: None if column.gap is not None and row[column.gap] else each
-                for column, each in zip(measured, reach.tolist(), strict=True)
+                for column, each in zip(measured, reaches, strict=True)
             }
+            yield None if radius is None else by_name
+        start = part.stop

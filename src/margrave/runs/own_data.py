@@ -11,6 +11,7 @@ from margrave.data.dividing import Files, copies_warning, divide
 from margrave.data.held_out import Choice
 from margrave.data.loading import moments, recognised
 from margrave.data.seen import INCOMPLETE, Seen
+from margrave.data.tables import TIE_OPTIONS
 from margrave.runs.lineage import cannot_change, seen_by_position
 from margrave.runs.resuming import same_scale
 
@@ -56,6 +57,7 @@ class Training:
         """Choose the test examples. ``given`` holds the options that the user has just set."""
         self._check_applied(files, given)
         drawn = "test" in given or "seed" in given
+        drawn |= not self.by_margrave and any(key in given for key in TIE_OPTIONS)
         if self.shipped:
             return held_out.for_export(files, self.shipped, drawn=drawn)
         if not self.by_margrave:
@@ -96,8 +98,9 @@ class Training:
 
     def _check_applied(self, files: Files, given: Mapping[str, Any]) -> None:
         changed = [key for key in given if given[key] != self.options.get(key)]
-        if "validation" in changed and self.by_margrave:
-            raise InputError("data.validation has no effect on a model that is already trained.")
+        for key in ("validation", *TIE_OPTIONS):
+            if key in changed and self.by_margrave:
+                raise InputError(f"data.{key} has no effect on a model that is already trained.")
         if "seed" in changed and files.test_name:
             cause = f"{files.source} has its own test examples, so the seed cannot draw others."
             if self.seen or self.shipped or self.source:

@@ -25,9 +25,9 @@ from margrave.data.framing import Framing
 from margrave.data.loading import (
     check_applied,
     counts_in_deviations,
-    deviations,
     load_data,
     read_files,
+    scale_of,
 )
 from margrave.data.matching import matched
 from margrave.data.seen import Seen, forget
@@ -191,7 +191,7 @@ class Subject:
             return None
         is_whole = len(test) == len(files.first) and not files.test_name
         train = test if is_whole else divide(files).train.split
-        return deviations(train if len(train) > 1 else test)
+        return scale_of(files, train, test)
 
 
 def open_subject(
