@@ -123,5 +123,20 @@ def test_a_columns_radius_keeps_to_the_threats_limits(trained, margrave):
         reaches, premium = row["column_radii"], data.scale[data.test.features.index("premium")]
         assert (reaches["age"], reaches["amount"]) == (0, 1)
         assert reaches["premium"] == pytest.approx(row["radius"] * premium.item())
-    refusal = margrave("certify", folder / "run", "--set", "data.time=filed", code=2)
-    assert "data.time has no effect" in refusal.error
+    assert (
+        "frozen: age" in margrave("predict", folder / "run", "new.csv", *settings, "--csv").output
+    )
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("time=filed", "data.time has no effect"),
+        ("drop=age", "needs 'age'"),
+        ("kinds.age=category", "data.kinds cannot change"),
+    ],
+)
+def test_a_trained_model_keeps_its_columns_and_splits(trained, margrave, setting, cause):
+    assert (
+        cause in margrave("certify", trained[0] / "run", "--set", f"data.{setting}", code=2).error
+    )

@@ -151,19 +151,15 @@ def csv_text(result: dict[str, Any]) -> str:
     header = ["input", "class", "radius", "abstained", "norm", "units", "box"]
     header += ["id", "score", "reason", "flags", *map("radius of {}".format, columns)]
     voted = ["smoothed_radius", "sigma", "alpha"] if "sigma" in result else []
-    writer.writerow(header + voted)
+    more = voted + ["rules"] * bool(result.get("rules"))
+    writer.writerow(header + more)
     threat = (result["norm"], result["units"], box_name(result["box"]))
     for row in rows:
         names = (_as_text(row["input"]), _as_text(row["class"] or ""))
         notes = (_as_text(row["reason"] or ""), _as_text("; ".join(row["flags"])))
         radii = map((row.get("column_radii") or {}).get, columns)
-        about = (
-            _as_text(row["id"] or ""),
-            row["score"],
-            *notes,
-            *radii,
-            *map((result | row).get, voted),
-        )
+        shared = map((result | row).get, more)
+        about = (_as_text(row["id"] or ""), row["score"], *notes, *radii, *shared)
         writer.writerow([*names, row["radius"], row["abstained"], *threat, *about])
     return text.getvalue().removesuffix("\n")
 
@@ -180,7 +176,8 @@ def table_lines(result: dict[str, Any]) -> list[str]:
         radius = (
             f"Smoothed {result['norm']} radius, in {result['units']}, {confidence(result['alpha'])}"
         )
-    radius += f" ({box_name(result['box'])})"
+    limits = "; ".join(filter(None, [box_name(result["box"]), result.get("rules")]))
+    radius += printable(f" ({limits})")
     rows = [("Input", "Class", radius)]
     for row in result["predictions"]:
         name = "(abstains)" if row["abstained"] else printable(row["class"])

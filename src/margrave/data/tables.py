@@ -19,6 +19,7 @@ from margrave.data.encoding import (
     Values,
     category_key,
     encoded,
+    is_plain,
     learn,
     stored_columns,
     warn_of_new_cells,
@@ -126,14 +127,18 @@ def _fits(table: Table, columns: Sequence[Column], features: Sequence[int]) -> b
     theirs = {key_of(column.name) for column in columns}
     kinds = {key_of(name): kind for name, kind in (table.how.kinds or {}).items()}
     if any(kinds.get(key_of(each.name), each.kind) != each.kind for each in columns):
+        if not table.how.learns:
+            raise InputError("data.kinds cannot change what a trained model takes a column for.")
         return False
     if theirs <= ours and table.has_header:
         known, names = theirs | unused, (table.names[at] for at in features)
         if extra := [name for name in names if key_of(name) not in known]:
             note(f"Columns of {table.sheet.path} that are not used: {listed(extra)}.")
         return True
-    if theirs & ours and table.has_header and not table.how.learns:
-        table.positions([column.name for column in columns])  # It names the missing ones.
+    if table.has_header and not table.how.learns and (theirs & ours or not is_plain(columns)):
+        positions = table.positions([column.name for column in columns])
+        needed = [table.names[at] for at in positions if key_of(table.names[at]) not in ours]
+        raise InputError(f"The model needs {listed(needed)}, which cannot be left out.")
     return theirs == ours - unused
 
 
@@ -186,6 +191,7 @@ def _roles(
     dropped = {table.find(name) for name in how.option("drop")}
     find = table.position if columns else table.find
     ties = {find(name) for key in TIE_OPTIONS if (name := how.option(key))} - _kept(table)
+    ties -= {at for at, name in table.names.items() if key_of(name) in needed}
     kept = {at: name for at, name in table.names.items() if at not in dropped | ties}
     spare = {at: name for at, name in kept.items() if key_of(name) not in needed}
     if empty := _empty_columns(table, spare):

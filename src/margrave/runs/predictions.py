@@ -19,6 +19,7 @@ from margrave.core.progress import note, progress
 from margrave.core.settings import checked_options
 from margrave.core.text import printable
 from margrave.data.loading import load_data
+from margrave.data.numbers import LARGEST_FLOAT32
 from margrave.data.options import Reading, reading_options
 from margrave.data.sheets import Sheet
 from margrave.data.units import LARGEST_SCALED_PIXEL
@@ -27,7 +28,8 @@ from margrave.recipes.smoothing import SmoothingTable, smoothing_for
 from margrave.runs.answers import column_radii, joined, row_warnings
 from margrave.runs.smoothed_predictions import voted
 from margrave.runs.subject import Subject
-from margrave.threats.threat import Effort, ScaleSource, Threat, box_name, unit_name
+from margrave.threats.additive import Additive
+from margrave.threats.threat import Effort, ScaleSource, Threat, box_name, rules_name, unit_name
 
 VALUES_PER_BATCH = 2**21
 LARGEST_BATCH = 256
@@ -116,6 +118,8 @@ def predictions(
         "radius": threat.radius if abstain else None,
         "units": unit_name(threat.usual_scale, scale_source),
         "box": threat.record()["box"],
+        # With no radius asked for, none is too small for a whole step.
+        "rules": rules_name(threat.at(threat.radius or LARGEST_FLOAT32).record()),
     }
     if settings := smoothing_for(smoothing, threat, split.input_shape, subject.sigma):
         votes, more = voted(model, split, classes, threat, settings, abstain=abstain)
@@ -144,10 +148,9 @@ def predictions(
         answer = dict.fromkeys(answer) if abstains else answer
         reason = f"not proved at the radius {threat.radius:g}" if abstains else None
         answers.append({**answer, "radius": reach, "abstained": abstains, "reason": reason})
-    if threat.norm == "linf" and subject.columns:
-        for answer, each in zip(
-            answers, column_radii(subject.columns, split, threat, radii), strict=True
-        ):
+    if subject.columns and isinstance(kind := threat.kind, Additive) and kind.order == math.inf:
+        reaches = column_radii(subject.columns, split, threat, radii)
+        for answer, each in zip(answers, reaches, strict=True):
             answer["column_radii"] = each
     rows, warnings = joined(new, answers), warnings + row_warnings(new)
     return about | {"predictions": rows, "warnings": warnings}
