@@ -6,11 +6,13 @@ import sys
 from fractions import Fraction
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from vnnlib_files import tent, write_property
 
 from margrave.cli import verify as command
+from margrave.core.errors import UnboundedError
 from margrave.verifying import witnesses
 from margrave.verifying.deciding import decide
 
@@ -55,6 +57,21 @@ def test_a_false_property_is_not_proved_without_attacks_or_confirmation(
 def test_a_point_that_no_float_can_hold_is_neither_proved_nor_a_witness(model, tmp_path):
     path = write_property(tmp_path, "(and (= X_0 0.1) (= X_1 0) (<= Y_1 0.1))")
     assert decide(model, path, math.inf).result == "unknown"
+
+
+def test_an_output_is_taken_as_written_and_not_as_a_classifiers_scores(model, tmp_path):
+    # Near the origin the first output is 1 with or without the normaliser, which keeps the order.
+    proto = onnx.load(model)
+    proto.graph.node[-1].output[0] = "raw"
+    normaliser = onnx.helper.make_node("Normalizer", ["raw"], ["y"], domain="ai.onnx.ml", norm="L2")
+    proto.graph.node.append(normaliser)
+    proto.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    onnx.save(proto, model)
+    # Only the normalised second output passes 0.6, at a = 1/2.
+    path = write_property(tmp_path, "(and (<= -0.5 X_0 0.5) (= X_1 0) (>= Y_1 0.6))")
+    with pytest.raises(UnboundedError) as refusal:
+        decide(model, path, 10)
+    assert "outputs differ" not in str(refusal.value)
 
 
 def test_bad_requests_are_refused_and_nothing_is_replaced(margrave, model, tmp_path):

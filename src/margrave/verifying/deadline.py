@@ -42,6 +42,9 @@ def before(deadline: float, work: Callable[[], Outcome]) -> Outcome:
 
 def _serve(work: Callable[[], Outcome], sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent meets Ctrl-C, and ends this process.
+    if "fork" in multiprocessing.get_all_start_methods():
+        # Under "spawn", a lock that a library makes here is reported as leaked when we are ended.
+        multiprocessing.set_start_method("fork", force=True)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         sender.send(work())

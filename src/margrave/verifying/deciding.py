@@ -75,7 +75,7 @@ def decide(
 def _opened(model: Path, vnnlib: Path, specification: Specification) -> tuple[Graph, Runtime]:
     """Return the file's graph, once it is seen to give the file's own outputs in their order."""
     runtime = Runtime(model)
-    module, _ = read_onnx(model, runtime.shape)
+    module, _ = read_onnx(model, runtime.shape, as_written=True)
     graph = capture(module, runtime.shape)
     sizes = math.prod(runtime.shape), len(runtime(torch.zeros(runtime.shape)))
     if sizes != (specification.inputs, specification.outputs):
@@ -85,10 +85,12 @@ def _opened(model: Path, vnnlib: Path, specification: Specification) -> tuple[Gr
         )
     if graph.nodes[-1].size != sizes[1]:
         raise UnboundedError(f"Cannot bound the output of {model} as the file gives it.")
+    noise = torch.rand(1, sizes[0], generator=torch.Generator().manual_seed(0)).double()
     for case in specification.cases[:8]:
-        middle = [(low + high) / 2 for low, high in zip(case.low, case.high, strict=True)]
-        point = rounded_down(middle, runtime.dtype)[None]
-        check_agreement(graph, point, runtime(point), graph(point.double()))
+        low, high = rounded_down(case.low)[None], rounded_up(case.high)[None]
+        for each in (low, high, (low + high) / 2, low.lerp(high, noise)):
+            point = each.to(runtime.dtype)
+            check_agreement(graph, point, runtime(point), graph(point.double()))
     return graph, runtime
 
 

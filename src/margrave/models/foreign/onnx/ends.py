@@ -95,8 +95,11 @@ class Head:
         self.makers = {name: node for node in graph.node for name in node.output if name}
         self.stored = {each.name: each for each in graph.initializer}
 
-    def scores(self) -> Scores:
-        """Take the output "logits", or else what a label is chosen by, or the first floats."""
+    def scores(self, as_written: bool = False) -> Scores:
+        """Take the output "logits", or else what a label is chosen by, or the first floats.
+
+        Only the order of the scores is kept, unless the first output is wanted ``as_written``.
+        """
         outputs = {each.name: each.type.tensor_type.elem_type for each in self.graph.output}
         floats = [name for name, kind in outputs.items() if kind in FLOAT_TYPES]
         tables = [node for name in outputs if (node := self._maker(name, ZIP_MAP))]
@@ -104,7 +107,9 @@ class Head:
         if floats or tables:  # Then a bare ArgMax may as well be of something else.
             labels = [(name, classes) for name, classes in labels if classes or name in floats]
         among: tuple[str, ...] = ()
-        if "logits" in floats:
+        if as_written:
+            name, classes = self.graph.output[0].name, None
+        elif "logits" in floats:
             name, classes = "logits", None
         elif len(labels) == 1:
             name, classes = labels[0]
@@ -115,7 +120,7 @@ class Head:
         else:
             refuse_unknown([node for each in outputs for node in nodes_of(self.graph, each)[0]])
             raise InputError("It has no output of floats to take as the scores of its classes.")
-        if name != "logits":
+        if name != "logits" and not as_written:
             classes = classes or self._linear_classes(name)
             name = self._plainest(name)
         unsquashed = name

@@ -92,14 +92,19 @@ class InPieces(nn.Module):
         return torch.cat(rows)[: len(inputs)]
 
 
-def read_onnx(path: Path, input_shape: Sequence[int] | None) -> tuple[nn.Module, About]:
-    """``input_shape`` is that of the inputs to come, channels first, if it is known."""
+def read_onnx(
+    path: Path, input_shape: Sequence[int] | None, *, as_written: bool = False
+) -> tuple[nn.Module, About]:
+    """``input_shape`` is that of the inputs to come, channels first, if it is known.
+
+    ``as_written`` keeps the values of the file's first output, and not just the order of scores.
+    """
     with reading(path, "an ONNX model"), torch.no_grad():
         proto = _load(path)
         text = {each.key: each.value for each in proto.metadata_props}.get(KEY)
         about = About.from_json(text, path) if text else About()
         try:
-            file = File(proto, path)
+            file = File(proto, path, as_written)
             model, shape = file.model(input_shape or about.input_shape)
         except InputError as error:
             raise InputError(f"Cannot use {path}. {error}") from error
@@ -112,7 +117,7 @@ def read_onnx(path: Path, input_shape: Sequence[int] | None) -> tuple[nn.Module,
 class File:
     """An ONNX file with its input and its scores found, and its nodes known to be readable."""
 
-    def __init__(self, proto: Any, path: Path) -> None:
+    def __init__(self, proto: Any, path: Path, as_written: bool = False) -> None:
         self.path, self.opsets, graph = path, opsets_of(proto), proto.graph
         self.source = ends.the_input(graph)
         self.takes_bytes = self.source.type.tensor_type.elem_type == ends.BYTES
@@ -120,7 +125,7 @@ class File:
             ends.widen_bytes(graph, self.source)
         self.dtype = getattr(torch, FLOAT_TYPES[self.source.type.tensor_type.elem_type])
         ends.skip_imputers(graph, self.source)
-        self.scores = ends.Head(graph).scores()
+        self.scores = ends.Head(graph).scores(as_written)
         onnx = require("onnx", "onnx")
         graph.ClearField("output")
         graph.output.append(onnx.helper.make_empty_tensor_value_info(self.scores.unsquashed))
