@@ -110,7 +110,8 @@ def test_a_run_that_starts_from_another_keeps_its_encoding(trained, margrave, tm
     RAW[RAW["region"] != "North"].to_csv(tmp_path / "fewer.csv", index=False)
     settings = ("--set", f"train.init={folder / 'run'}", "--set", "train.epochs=1")
     margrave("train", "--data", "fewer.csv", "--out", "tuned", *settings)
-    assert open_subject("tuned").columns == data.columns
+    tuned = open_subject("tuned")
+    assert tuned.columns == tuned.tested(mg.load_data("fewer.csv")).test.columns == data.columns
 
 
 def test_a_columns_radius_keeps_to_the_threats_limits(trained, margrave):

@@ -110,6 +110,8 @@ class Subject:
     def tested(self, data: Data) -> Data:
         """Return what ``data(None, {})`` would, from the loaded data that just trained the run."""
         assert data.files is not None
+        if self.columns and data.columns != self.columns:  # It took on an earlier run's encoding.
+            return self.data(None, {})
         # Their classes have been renamed already.
         options = {key: each for key, each in data.files.options.items() if key != "classes"}
         return self._tested(replace(data.files, options=options), {})
