@@ -1,6 +1,7 @@
 """A model on the device gets the certificate that it gets on the CPU."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import margrave as mg
 from margrave.certificates import schedule
+from margrave.core.columns import Column
 from margrave.proofs.branching.branching import Branching
 from margrave.proofs.crown import ascent
 from margrave.proofs.sdp import semidefinite
@@ -80,3 +82,15 @@ def test_branching_proves_on_the_device_what_it_does_on_the_cpu(device, norm, mo
     expected = mg.certify(model, *case)
     assert "branching" in expected.method
     assert mg.certify(model.to(device), *case).method == expected.method
+
+
+def test_a_table_with_changes_of_category_is_audited_as_on_the_cpu(device):
+    columns = Column("a", (0,)), Column("n", (1,), low=0, whole=True)
+    columns += (Column("kind", (2, 3), "category", ("x", "y")),)
+    threat = mg.Threat("l2", 1, box=None, scale=[0.1, 1, 1, 1], rules=columns)
+    threat = replace(threat, rules=replace(threat.rules, categories=1))
+    model = nn.Linear(4, 2, bias=False)
+    model.weight.data = torch.tensor([[0.0, 0, 0, 0], [1, 1, 1, -1]])
+    examples = torch.tensor([[1.5, 0, 1, 0], [0.5, 1, 1, 0]]), [1, 1]
+    for each in (model, copy.deepcopy(model).to(device)):
+        assert mg.audit(each, examples, threat, effort="quick").verdicts == ["certified", "broken"]

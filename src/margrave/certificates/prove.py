@@ -129,7 +129,9 @@ def _globally(prover: Prover, split: Split, labelled: bool) -> tuple[Certificate
     open_classes.masked_fill_(wrong[:, None], True).scatter_(1, labels[:, None], False)
     proved = ~wrong & (radii > threat.radius)
     bound = bound_of(prover.slopes)
-    vacuous = threat.radius > 0 and float(radii.max()) <= threat.radius / 10
+    # Where no number moves, the bound costs nothing, and only categories can leave a row open.
+    moves = threat.radius > 0 and bool(prover.units.any())
+    vacuous = moves and float(radii.max()) <= threat.radius / 10
     certificate = Certificate(
         threat=threat,
         labels=labels,

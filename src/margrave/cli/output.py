@@ -129,6 +129,11 @@ def _class_lines(result: Mapping[str, Any]) -> list[str]:
     return [
         f"{printable(name)} ({row['examples']:,}): "
         + ", ".join(f"{k} {_share(row, k)}" for k in kinds if row[f"{k}_accuracy"] is not None)
+        + (
+            f" of {n:,}"
+            if (n := row.get("audited_examples")) not in (None, 0, row["examples"])
+            else ""
+        )
         for name, row in weakest[:MOST_CLASSES_SHOWN]
     ]
 
