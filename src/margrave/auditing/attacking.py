@@ -9,7 +9,7 @@ from torch import Tensor
 from margrave.attacks.base import Attack, check_support, name_of, supports
 from margrave.attacks.categories import CategorySearch
 from margrave.attacks.driver import made_for
-from margrave.auditing import plan, probes, soundness
+from margrave.auditing import corners, plan, probes, soundness
 from margrave.auditing.checks import masking_checks
 from margrave.auditing.record import Tally
 from margrave.auditing.runner import AttackRunner
@@ -43,7 +43,8 @@ def joining(given: Sequence[Attack], threat: Threat) -> dict[str, Attack]:
 
 def joined_names(tallied: Sequence[Tally], threat: Threat) -> list[str]:
     """Name the user's own attacks among those of a finished audit."""
-    ours = {*plan.NAMES, *probes.NAMES, soundness.INSIDE, *map(name_of, made_for(threat))}
+    ours = {*plan.NAMES, *probes.NAMES, soundness.INSIDE, corners.NAME, CategorySearch.name}
+    ours |= set(map(name_of, made_for(threat)))
     return [each.name for each in tallied if each.name not in ours]
 
 
