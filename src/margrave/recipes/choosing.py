@@ -17,7 +17,7 @@ from margrave.threats.threat import unit_name
 
 SURVEYED_EXAMPLES = 5000
 # With fewer validation examples, picking the best epoch picks mostly noise.
-ENOUGH_TO_SELECT = 500
+ENOUGH_TO_SELECT, ENOUGH_OF_EACH_CLASS = 500, 30
 MOST_EPOCHS = 100
 # A business table with more training rows than this trains at a share of the threat's radius.
 FULL_RADIUS_ROWS = 3000
@@ -58,7 +58,7 @@ def choose_recipe(
     }
     has_rare = has_rare_class(data.train.labels.bincount().tolist())
     if data.columns and (has_rare or any(each.categories for each in data.columns)):
-        _for_business_tables(tables, len(data.train))
+        _for_business_tables(tables, data)
     if data.columns and all(column.categories for column in data.columns):
         tables["threat"]["categories"] = 1  # Nothing else could change.
     given = dict(overrides or {})
@@ -153,14 +153,17 @@ def _for_signals(data: Data, dense: Tables) -> Tables:
     return {"name": "bronet1d", "mean": dense["mean"], "std": std}
 
 
-def _for_business_tables(tables: Tables, count: int) -> None:
+def _for_business_tables(tables: Tables, data: Data) -> None:
     """Put accuracy first. Margins guard a small table from overfitting, and cost a large one."""
     loss = {"offset": 0.0, "temperature": 0.25, "annealing": 0.0}
     tables["objective"]["terms"]["logit_annealing"] |= loss
-    share = _rounded(min(1.0, max(0.25, (FULL_RADIUS_ROWS / count) ** 0.7)))
+    share = _rounded(min(1.0, max(0.25, (FULL_RADIUS_ROWS / len(data.train)) ** 0.7)))
     tables["train"]["radius_schedule"] = [[0.0, share]]
-    # The few validation rows of a rare class would pick an epoch by chance.
-    tables["train"] |= {"select": "last", "epochs": max(tables["train"]["epochs"], 8)}
+    # No margin keeps a network from memorising rows by their frozen categories, so validation
+    # picks the epoch, unless a class has so few rows there that it would pick by chance.
+    fewest = data.validation.labels.bincount(minlength=len(data.classes)).min()
+    select = "clean" if fewest >= ENOUGH_OF_EACH_CLASS else "last"
+    tables["train"] |= {"select": select, "epochs": max(tables["train"]["epochs"], 8)}
 
 
 def _for_images(data: Data) -> tuple[Tables, float, Tables]:
