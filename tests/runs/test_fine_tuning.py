@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 import margrave as mg
-from margrave.core.errors import InputError
+from margrave.core.errors import InputError, MargraveWarning
 from margrave.data.identity import example_keys
 from margrave.layers.low_rank.modules import LowRank
 from margrave.runs.folder import RunFolder
@@ -23,6 +23,8 @@ from torch import nn
 
 def colour():
     return nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(36, 5))
+
+moved = colour
 
 class Headless(nn.Module):
     def __init__(self):
@@ -73,6 +75,8 @@ def test_a_factory_gets_a_new_head_and_opens_only_when_it_is_named(margrave, dat
     torch.testing.assert_close(model(inputs), model.network[3](features))
     assert model(inputs).shape == (4, 3)
     assert torch.equal(mg.load("run", model=nets.colour())(inputs), model(inputs))
+    with pytest.warns(MargraveWarning, match=f"began from {name}, not tuned_nets:moved"):
+        assert torch.equal(mg.load("run", model="tuned_nets:moved")(inputs), model(inputs))
 
     del sys.modules["tuned_nets"]
     with pytest.raises(InputError, match=f"--model {name}"):

@@ -18,7 +18,7 @@ from margrave.models.foreign.onnx.layers import with_layers
 from margrave.models.foreign.onnx.reading import read_onnx
 from margrave.models.registry import ARCHITECTURES
 from margrave.models.tuning.heads import replace_head
-from margrave.models.tuning.named import named_network, not_named
+from margrave.models.tuning.named import named_network, not_named, warn_of_another
 
 NAME = "pretrained"
 # A run that began from an ONNX file keeps a copy, whose graph takes the run's weights.
@@ -94,5 +94,6 @@ def _network(blueprint: Mapping[str, Any], folder: Path) -> nn.Module:
         case "factory":
             if (network := named_network()) is None:
                 raise not_named(folder, source["factory"])
+            warn_of_another(folder, source["factory"])
             return network
     raise InputError(f"{folder} began from a {source['kind']!r}, which needs a later margrave.")

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from torch import nn
 
 from margrave.core.capturing import bound
-from margrave.core.errors import InputError
+from margrave.core.errors import InputError, warn
 from margrave.models.foreign.checkpoints import call_factory
 from margrave.models.foreign.loading import is_factory
 
@@ -31,6 +31,15 @@ def named_network() -> nn.Module | None:
     if not is_factory(named):
         return None
     return own_copy(call_factory(named))
+
+
+def warn_of_another(run: object, factory: str) -> None:
+    """Code may have moved, so another name is allowed. Weights that fit do not show it the same."""
+    if isinstance(named := _named.get(), str) and named != factory:
+        warn(
+            f"{run} began from {factory}, not {named}. If they build different networks, the "
+            "figures are not those of the model that was trained."
+        )
 
 
 def own_copy(network: nn.Module) -> nn.Module:
