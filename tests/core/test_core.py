@@ -24,7 +24,8 @@ from margrave.graph import fourier
         (("l2", -1), {}, "radius"),
         (("l2", math.nan), {}, "radius"),
         (("l2", 1), {"box": (1, 0)}, "box="),
-        (("l2", 1), {"scale": [1, 0]}, "scale="),
+        (("l2", 1), {"scale": [1, -1]}, "scale="),
+        (("l2", 1), {"scale": [0, 0]}, "freezes"),
     ],
 )
 def test_a_bad_threat_names_its_cause(arguments, options, cause):

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from margrave.core import plugins
 from margrave.core.errors import InputError
 from margrave.core.evaluation import placement
+from margrave.core.settings import naming_damage
 from margrave.layers.low_rank.convert import restore_low_rank
 from margrave.layers.standardise import Standardise
 from margrave.models import pretrained
@@ -70,9 +71,11 @@ def rebuilt(blueprint: Mapping[str, Any], folder: Path) -> nn.Module:
             replace_head(model, blueprint["head"], blueprint["classes"])
     else:
         build, shape = ARCHITECTURES[blueprint["name"]], tuple(blueprint["input_shape"])
-        model = build(shape, blueprint["classes"], **blueprint["options"])
+        with naming_damage(folder / "run.json"):
+            model = build(shape, blueprint["classes"], **blueprint["options"])
     if blueprint.get("low_rank"):
-        restore_low_rank(model, blueprint["low_rank"])
+        with naming_damage(folder / "run.json"):
+            restore_low_rank(model, blueprint["low_rank"])
     return model
 
 
