@@ -117,6 +117,18 @@ def test_an_export_is_certified_on_the_device_as_its_run_is(margrave, run):
     assert found["certified_accuracy"] > 0.2
 
 
+def test_an_onnx_file_is_fine_tuned_on_the_device_as_on_the_cpu(margrave):
+    pytest.importorskip("onnxscript")
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 3))
+    mg.export(model.eval(), (1, 8, 8), "start.onnx")
+    flags = ("train", "--model", "start.onnx", "--data", "digits", "--set", "train.epochs=2")
+    found, expected = (
+        margrave(*flags, "--json", *more).json["last_epoch"]["loss"]
+        for more in (("--out", "there"), ("--out", "here", "--device", "cpu"))
+    )
+    assert found == pytest.approx(expected, rel=0.02)
+
+
 def test_a_factory_is_judged_on_the_device(margrave, tmp_path):
     (tmp_path / "on_a_device.py").write_text(
         "from torch import nn\n"

@@ -100,7 +100,8 @@ def test_weights_of_rank_one_give_a_finite_contraction(device, family, shape):
 
 @pytest.mark.parametrize("name", sorted(set(ARCHITECTURES.names()) - {"huggingface"}))
 def test_an_architecture_gives_the_same_logits(device, name):
-    model, inputs = ARCHITECTURES[name]((3, 32, 32), 4).eval(), torch.rand(2, 3, 32, 32)
+    shape = (3, 32) if name.endswith("1d") else (3, 32, 32)
+    model, inputs = ARCHITECTURES[name](shape, 4).eval(), torch.rand(2, *shape)
     with torch.no_grad():
         expected = model(inputs)
         assert_near(model.to(device)(inputs.to(device)), expected)
