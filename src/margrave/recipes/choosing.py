@@ -159,6 +159,8 @@ def _for_business_tables(tables: Tables, data: Data) -> None:
     tables["objective"]["terms"]["logit_annealing"] |= loss
     share = _rounded(min(1.0, max(0.25, (FULL_RADIUS_ROWS / len(data.train)) ** 0.7)))
     tables["train"]["radius_schedule"] = [[0.0, share]]
+    # Categories make many features, but a network as wide as those memorises a rare class.
+    tables["model"]["dense_width"] = 64 if len(data.classes) <= 64 else 256
     # No margin keeps a network from memorising rows by their frozen categories, so validation
     # picks the epoch, unless a class has so few rows there that it would pick by chance.
     fewest = data.validation.labels.bincount(minlength=len(data.classes)).min()
