@@ -23,7 +23,7 @@ from pathlib import Path
 
 import margrave.cli.request  # noqa: F401 (loads every module that holds one of the functions)
 from margrave.cli.certify import certify
-from margrave.cli.options import Judging, Model
+from margrave.cli.options import Gate, Judging, Model
 from margrave.core.identity import model_identity
 from margrave.data.identity import example_keys, examples_identity
 from margrave.runs.rechecking import weights_file_identity
@@ -71,7 +71,7 @@ def main() -> None:
                 seconds.clear()
                 start = time.perf_counter()
                 with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                    certify(Model(str(copy)), Judging(effort=arguments.effort))
+                    certify(Model(str(copy)), Judging(effort=arguments.effort), Gate())
                 rows.append([time.perf_counter() - start, *(seconds[name] for name in names)])
         whole, *spent = (statistics.median(column) for column in zip(*rows, strict=True))
         cells = " | ".join(f"{1000 * each:.0f}" for each in spent)
