@@ -88,7 +88,7 @@ def test_they_hold_sampled_margins_on_random_networks():
 def test_batch_norm_uses_the_clean_batch_and_learns_from_it_once():
     model, inputs = small_net().double(), torch.rand(9, *SHAPE, dtype=torch.float64)
     network, labels = IntervalNetwork(model, SHAPE), torch.randint(3, (9,))
-    logits, statistics = network.clean_pass(inputs)
+    logits, statistics = network.measured_pass(inputs)
     margins = network(box_around(inputs, mg.Threat("linf", 0)), labels, statistics).margins
     # With no radius, the loss and its gradient through the statistics are the model's own.
     ours, theirs = (
@@ -99,7 +99,7 @@ def test_batch_norm_uses_the_clean_batch_and_learns_from_it_once():
     torch.testing.assert_close(network.logits(inputs[:2], statistics), logits[:2])
     assert model[2].num_batches_tracked == 1
     model[2].eval()
-    assert len(statistics) == 2 and len(network.clean_pass(inputs)[1]) == 1
+    assert len(statistics) == 2 and len(network.measured_pass(inputs)[1]) == 1
 
 
 def test_orthogonal_layers_enter_by_their_lipschitz_constant():

@@ -89,7 +89,7 @@ class IntervalNetwork:
             if is_normalisation and isinstance(mean := batch_norm_arguments(call)[0], Stored):
                 self._normalisations[mean.owner].append(call)
 
-    def clean_pass(self, inputs: Tensor) -> tuple[Tensor, Statistics]:
+    def measured_pass(self, inputs: Tensor) -> tuple[Tensor, Statistics]:
         """Run the model itself. Return its logits, and the statistics that BatchNorm used."""
         seen: dict[nn.Module, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 

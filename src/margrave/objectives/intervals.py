@@ -1,20 +1,22 @@
 """Terms that train for interval certificates, with the regularisers of Fast IBP.
 
 Throughout, m_j is the lower end of ``z[label] - z[j]`` over the threat's box, and
-``L_IBP = log(1 + Σ_j exp(-m_j))``. BatchNorm uses the clean batch's statistics in every pass.
+``L_IBP = log(1 + Σ_j exp(-m_j))``. All passes share BatchNorm's statistics, which by default are
+the clean batch's.
 """
 
+import math
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
 from margrave.core.settings import Share, checked
 from margrave.core.tensors import precise
-from margrave.estimates.interval_rules import Box
+from margrave.estimates.interval_rules import Box, Statistics
 from margrave.estimates.intervals import Intervals, box_around
 from margrave.objectives.step import TERMS, Step
 
@@ -43,10 +45,10 @@ class IBP:
     regularise: NonNegativeFloat = 0.5
 
     def __call__(self, step: Step) -> Tensor:
-        loss, intervals = self._robust_loss(step)
+        loss, intervals, logits = self._robust_loss(step)
         loss = self.weight * loss
         units = [Box(*(each[:SURVEYED_EXAMPLES] for each in box)) for box in intervals.units]
-        _log_shares(step, units)
+        _log_shares(step, logits, units)
         if units and (fading := self.regularise * (1 - step.progress.ramp)):
             start = intervals.start[:SURVEYED_EXAMPLES].mean()
             penalties = [_shortfall(start, box.radius.mean()) + _imbalance(box) for box in units]
@@ -56,8 +58,10 @@ class IBP:
             loss = loss + self.l1 * sum(sizes)
         return loss
 
-    def _robust_loss(self, step: Step) -> tuple[Tensor, Intervals]:
-        return _interval_loss(step, box_around(step.inputs, step.threat))
+    def _robust_loss(self, step: Step) -> tuple[Tensor, Intervals, Tensor]:
+        """Also return the logits of the pass that gave BatchNorm its statistics."""
+        box = box_around(step.inputs, step.threat)
+        return *_interval_loss(step, box, step.statistics), step.logits
 
 
 @TERMS.register("mtl_ibp")
@@ -67,19 +71,32 @@ class MTLIBP(IBP):
     """``(1 - α) L' + α L_IBP``, with L' the adversary's loss (De Palma et al., arXiv 2305.13991).
 
     The adversary gets ``attack_factor`` times the radius. A small ``alpha`` gives more accurate
-    networks, which need linear bounds to be certified. The other keys are those of ``IBP``.
+    networks, which need linear bounds to be certified. Two keys make a step cheaper: L_IBP is
+    averaged over ``bounded_share`` of each batch, and with ``statistics="attacked"`` BatchNorm
+    measures the adversary's batch, so that no clean pass runs. The other keys are those of ``IBP``.
     """
 
     wants_adversary: ClassVar[bool] = True
     alpha: Share = 0.5
     attack_factor: PositiveFloat = 1.0
+    bounded_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    statistics: Literal["clean", "attacked"] = "clean"
 
-    def _robust_loss(self, step: Step) -> tuple[Tensor, Intervals]:
-        bounded, intervals = super()._robust_loss(step)
+    def _robust_loss(self, step: Step) -> tuple[Tensor, Intervals, Tensor]:
         wider = step.threat.at(self.attack_factor * step.threat.radius)
         attacked = step if self.attack_factor == 1 else replace(step, threat=wider)
-        logits = step.interval_network.logits(attacked.adversarial_inputs, step.statistics)
-        return F.cross_entropy(precise(logits), step.labels).lerp(bounded, self.alpha), intervals
+        network = step.interval_network
+        if self.statistics == "clean":
+            measured, statistics = step.logits, step.statistics
+            logits = network.logits(attacked.adversarial_inputs, statistics)
+        else:
+            measured, statistics = network.measured_pass(attacked.adversarial_inputs)
+            logits = measured
+        # Batches are shuffled, so their first examples are a fair sample.
+        sample = step.inputs[: math.ceil(self.bounded_share * len(step.inputs))]
+        bounded, intervals = _interval_loss(step, box_around(sample, step.threat), statistics)
+        loss = F.cross_entropy(precise(logits), step.labels).lerp(bounded, self.alpha)
+        return loss, intervals, measured
 
 
 @TERMS.register("sabr")
@@ -96,16 +113,21 @@ class SABR(IBP):
     size: Share = 0.4
     shrink: Share = 1.0
 
-    def _robust_loss(self, step: Step) -> tuple[Tensor, Intervals]:
+    def _robust_loss(self, step: Step) -> tuple[Tensor, Intervals, Tensor]:
         full = box_around(step.inputs, step.threat)
         room = (1 - self.size) * full.radius
         centre = step.adversarial_inputs.clamp(full.centre - room, full.centre + room)
-        return _interval_loss(step, Box(centre, self.size * full.radius), self.shrink)
+        box = Box(centre, self.size * full.radius)
+        return *_interval_loss(step, box, step.statistics, self.shrink), step.logits
 
 
-def _interval_loss(step: Step, box: Box, shrink: float = 1.0) -> tuple[Tensor, Intervals]:
-    intervals = step.interval_network(box, step.labels, step.statistics, shrink)
-    return F.cross_entropy(-precise(intervals.margins), step.labels), intervals
+def _interval_loss(
+    step: Step, box: Box, statistics: Statistics, shrink: float = 1.0
+) -> tuple[Tensor, Intervals]:
+    """``box`` holds the batch's first examples, or all of them."""
+    labels = step.labels[: len(box.centre)]
+    intervals = step.interval_network(box, labels, statistics, shrink)
+    return F.cross_entropy(-precise(intervals.margins), labels), intervals
 
 
 def _shortfall(part: Tensor, whole: Tensor) -> Tensor:
@@ -125,9 +147,9 @@ def _imbalance(box: Box) -> Tensor:
 
 
 @torch.no_grad()
-def _log_shares(step: Step, units: list[Box]) -> None:
+def _log_shares(step: Step, logits: Tensor, units: list[Box]) -> None:
     """Log the states of the ReLUs, and the share of the batch that gets the commonest answer."""
-    answers = F.one_hot(step.logits.argmax(1), step.logits.shape[1])
+    answers = F.one_hot(logits.argmax(1), logits.shape[1])
     if len(answers) > 1:
         step.log("commonest_answer", answers.sum(0).max() / len(answers))
     if count := sum(box.centre.numel() for box in units):

@@ -68,7 +68,7 @@ class Step:
     @cached_property
     def _clean_pass(self) -> tuple[Tensor, Statistics]:
         if self.intervals:
-            return self.intervals.clean_pass(self.inputs)
+            return self.intervals.measured_pass(self.inputs)
         return unsquashed_logits(self.model, self.inputs), {}
 
     @cached_property
