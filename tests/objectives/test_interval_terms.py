@@ -1,5 +1,6 @@
 """IBP, MTL-IBP and SABR on an example worked by hand, and Fast IBP's parts."""
 
+import copy
 import math
 
 import pytest
@@ -47,6 +48,29 @@ def test_the_worked_example(term, expected):
     loss = objective(two_unit_network(), INPUTS, LABELS, THREAT)
     assert loss.item() == pytest.approx(expected, abs=1e-6)
     assert objective.logs["units_active"] == 1
+
+
+def test_intervals_see_only_their_share_of_the_batch():
+    """With the other label, the second example's lead at the corner is -0.1."""
+    objective = Objective([MTLIBP(alpha=0.5, bounded_share=0.3)], worst_corner)
+    loss = objective(two_unit_network(), INPUTS.repeat(2, 1), torch.tensor([0, 1]), THREAT)
+    attacked = (softplus(-0.1) + softplus(0.1)) / 2
+    assert loss.item() == pytest.approx((attacked + 0.744397) / 2, abs=1e-6)
+
+
+def test_with_attacked_statistics_only_the_adversarys_batch_meets_batch_norm():
+    torch.manual_seed(0)
+    model = mg.models.ibp_net((2,), 2, convolutions=[], widths=[5]).double()
+    inputs, labels = 0.2 + 0.6 * torch.rand(8, 2).double(), torch.arange(8) % 2
+    twin = copy.deepcopy(model)
+    points = worst_corner(twin, inputs, labels, THREAT, None).points
+    expected = torch.nn.functional.cross_entropy(twin(points), labels)
+    objective = Objective([MTLIBP(alpha=0.0, statistics="attacked")], worst_corner)
+    loss = objective(model, inputs, labels, THREAT)
+    (loss + expected).backward()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, twin)))
 
 
 def test_autocast_keeps_a_radius_that_bfloat16_would_lose():
