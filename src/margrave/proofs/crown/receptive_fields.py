@@ -204,10 +204,16 @@ def _rows(layer: LinearMap) -> tuple[Tensor, Tensor]:
 
 
 def _matrix(places: Tensor, coefficients: Tensor, size: int) -> LinearMap:
-    matrix = torch.zeros(len(places), size + 1, dtype=torch.float64)
-    matrix = matrix.scatter_(1, places, coefficients.double())[:, :size]
-    if places.shape[1] >= DENSE_FROM * size:
-        return Dense(matrix[None].contiguous())
+    """``places`` are the inputs of each output. They differ, but for ``size``, which is none."""
+    (outputs, fan_in), coefficients = places.shape, coefficients.double()
+    if fan_in >= DENSE_FROM * size:
+        matrix = torch.zeros(outputs, size + 1, dtype=torch.float64)
+        return Dense(matrix.scatter_(1, places, coefficients)[None, :, :size].contiguous())
+    # Sorting the terms by their input is several times faster than compressing a dense matrix.
+    inputs, order = places.masked_fill(coefficients == 0, size).flatten().int().sort(stable=True)
+    starts = torch.searchsorted(inputs, torch.arange(size + 1))
+    order = order[: starts[-1]]
+    compressed = starts, order // fan_in, coefficients.flatten()[order]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch announces that the format is in beta.
-        return Sparse(matrix.T.to_sparse_csr())
+        return Sparse(torch.sparse_csr_tensor(*compressed, (size, outputs), check_invariants=True))
