@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 PRECISION = 1.02
-# What a bound takes from a margin is first supposed to grow as this power of the radius.
-FIRST_POWER, LEAST_POWER, MOST_POWER = 1.5, 0.5, 20.0
+# What a bound takes from a margin is first supposed to grow as this power of the radius. Beyond the
+# largest provable radius it grows faster, as ever more units become unstable.
+FIRST_POWER, FAILING_POWER, LEAST_POWER, MOST_POWER = 1.5, 3.0, 0.5, 20.0
+# After a proof below a failure, the next trial goes at least this share of the way between them.
+LEAST_ADVANCE = 0.35
 LONGEST_STEP, NEAR_MISS, CLEAR_PROOF = 30.0, 1.1, 0.95
 
 
@@ -49,7 +52,8 @@ class Brackets:
         streaks = streaks.masked_fill(proved & (losses < CLEAR_PROOF) & high.isinf(), 1)
         losses = losses.clamp(1e-30, 1e30)
         powers = (losses / self._losses[rows]).log() / (radii / self._radii[rows]).log()
-        powers = powers.nan_to_num(FIRST_POWER).clamp(LEAST_POWER, MOST_POWER)
+        first = torch.where(proved, FIRST_POWER, FAILING_POWER)
+        powers = powers.where(~powers.isnan(), first).clamp(LEAST_POWER, MOST_POWER)
         if self.linear:
             near = ~proved & (losses < NEAR_MISS)
             high = high.where(~near, radii / losses ** (1 / FIRST_POWER))
@@ -60,6 +64,9 @@ class Brackets:
         doublings = streaks.abs() - 2 * high.isfinite()
         steps = steps.maximum(math.log(PRECISION) * 2**doublings).clamp(max=math.log(LONGEST_STEP))
         guesses = radii * steps.where(proved, -steps).exp()
+        if not self.linear:
+            advanced = (low * (high / low) ** LEAST_ADVANCE).where(proved & high.isfinite(), 0)
+            guesses = guesses.maximum(advanced)
         astray = (guesses >= high) | ((guesses <= low) & self._radii[rows].isfinite())
         self.guesses[rows] = guesses.where(~astray, (low * high).sqrt())
         self.low[rows], self.high[rows], self._streaks[rows] = low, high, streaks

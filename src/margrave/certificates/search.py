@@ -24,6 +24,9 @@ from margrave.proofs.property import Property
 from margrave.threats.threat import Threat
 
 PILOT, MOST_TRIALS = 8, 48
+# A trial on this many entries of nodes takes hardly longer than one on a single example, so a small
+# network gets a larger pilot.
+FREE_ENTRIES = 2**16
 # The first trial lies this far above the guess: a failure costs less than a proof, and says more.
 FROM_ABOVE = 1.04
 
@@ -64,7 +67,9 @@ class RadiusSearch:
         # A tie has no radius, and an infinite one cannot grow.
         if not len(order := order[((starts > 0) & starts.isfinite())[order]]):
             return
-        pilot = order[((torch.arange(PILOT) + 0.5) * len(order) / PILOT).long().unique()]
+        entries = sum(node.size for node in schedule.prover.graph.nodes)
+        count = max(PILOT, min(FREE_ENTRIES // entries, schedule.batch_size))
+        pilot = order[((torch.arange(count) + 0.5) * len(order) / count).long().unique()]
         stages, rest = _stages(schedule), order[~torch.isin(order, pilot)]
         with torch.no_grad(), progress("Searching for radii", len(order)) as advance:
             winners = _search(schedule, stages, [pilot], starts, advance)
