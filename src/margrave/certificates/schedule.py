@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from margrave.certificates.categories import attempt_variants
+from margrave.certificates.forecast import forecast_loss
 from margrave.certificates.intervals import IntervalStage
 from margrave.certificates.journal import answer
 from margrave.certificates.radii import ENTRIES_AT_ONCE, Prover
@@ -30,10 +31,13 @@ from margrave.proofs.verifier import Query, Verdicts, Verifier
 from margrave.threats.threat import Effort, check_effort
 
 # A stage tries the PILOT most promising examples first. Its rounds double up to ROUND, or go there
-# at once after one that proved half. It ends when each of its first n bounds takes more than
-# 1 + DOUBT / n times the margin, or when the latest FEWEST or more held no NEAR_MISS that a tighter
-# verifier might take up.
+# at once after one that proved half. It ends when each of its last n bounds, three quarters of all,
+# takes more than 1 + DOUBT / n times the margin, or when the latest FEWEST or more held no
+# NEAR_MISS that a tighter verifier might take up.
 PILOT, FEWEST, ROUND, DOUBT, NEAR_MISS = 4, 16, 128, 6.0, 1.8
+# The forecast is far looser than our bounds. So it is made at half the radius, and rules them out
+# only if it still takes this many margins.
+OUT_OF_REACH = 200.0
 
 
 class Step(Protocol):
@@ -81,6 +85,8 @@ class Stage:
         pilot = FEWEST if self.near else PILOT
         if schedule.certificate.vacuous and not (self.closest or schedule.prover.threat.swaps):
             pilot = 1  # On a deep network one bound takes seconds, and may miss by far.
+            if schedule.rules_out(self.verifier, rows):
+                return
         schedule.verify(
             self.verifier, rows, singly=self.singly, pilot=pilot, patience=self.patience
         )
@@ -123,6 +129,10 @@ def steps_for(effort: Effort, attack: Step) -> list[Step]:
 def _pays(losses: Tensor, last_round: int, patience: int) -> bool:
     """Tell from its ``losses`` so far, which are 0 for a proof, whether a stage should go on."""
     if len(losses) >= patience and losses[-patience:].min() > 0:
+        return False
+    # The first examples are the most promising, so a lone success there says little of the rest.
+    later = losses[len(losses) // 4 :]
+    if later.min() > max(NEAR_MISS, 1 + DOUBT / len(later)):
         return False
     limit = max(NEAR_MISS, 1 + DOUBT / len(losses))
     return bool(losses[-max(last_round, FEWEST) :].min() <= limit)
@@ -187,6 +197,23 @@ class Schedule:
     def give_up(self, marked: Tensor) -> None:
         """Keep the marked examples from later steps. This saves work and claims nothing."""
         self.hopeful &= ~marked.cpu()
+
+    def rules_out(self, verifier: Verifier, rows: Tensor) -> bool:
+        """Tell, with a warning, whether a forecast finds the first ``rows`` far beyond proof."""
+        untouched = self.certificate.effort != "complete" and set(self.method) == {UNPROVED}
+        if not untouched or not len(rows):
+            return False
+        for row in rows[:PILOT].split(1):
+            domain = Domain.around(self.inputs(row), self.threat.at(self.threat.radius / 2))
+            label = int(self.certificate.labels[row])
+            if domain.is_sparse or forecast_loss(self.prover.graph, domain, label) < OUT_OF_REACH:
+                return False
+        self.warnings.append(
+            f"An estimate puts local {verifier.name} bounds far from proving even the most "
+            f"promising examples at {self.prover.threat}, so they were not tried. "
+            'Use a smaller radius, or effort "complete".'
+        )
+        return True
 
     def verify(
         self,
