@@ -7,8 +7,9 @@ from torch import nn
 import margrave as mg
 from margrave.certificates import forecast
 from margrave.certificates.forecast import forecast_loss
+from margrave.certificates.intervals import IntervalStage
 from margrave.certificates.prove import prove
-from margrave.certificates.schedule import Stage
+from margrave.certificates.schedule import ROUND, Stage, _pays
 from margrave.data.split import as_split
 from margrave.graph.capture import capture
 from margrave.proofs.crown.crown import CROWN
@@ -59,7 +60,44 @@ def test_only_hopeless_bounds_are_spared(radius, effort, spared):
         nn.init.kaiming_normal_(layer.weight)
     model, inputs = nn.Sequential(*blocks, nn.Linear(48, 2)), torch.rand(4, 48)
     split = as_split((inputs, model(inputs).argmax(1)))
-    steps = [Stage(CROWN(operations=1e9))]
+    steps = [IntervalStage(), Stage(CROWN(operations=1e9))]
     found = prove(model, split, mg.Threat("linf", radius), steps, effort=effort)
     assert any("An estimate puts" in each for each in found.warnings) == spared
     assert bool(found.certified.all()) == (radius < 0.01)
+
+
+def test_under_l2_a_feature_moves_no_further_than_its_box(many_draws):
+    model = nn.Linear(1, 2)
+    model.load_state_dict({"weight": torch.tensor([[1.0], [0]]), "bias": torch.zeros(2)})
+    found = estimated(model, torch.tensor([[0.5]]), mg.Threat("l2", 500, box=(0.4, 0.6)))
+    assert found == pytest.approx(0.1 / 0.5, rel=0.04)
+
+
+def test_bounds_are_not_spared_where_intervals_come_near():
+    """Each ReLU's output lies in [0, 0.1] by intervals, but the parallel lines drift apart.
+
+    Intervals miss only because they count a linear path twice, which cancels.
+    """
+
+    class Folding(nn.Module):
+        def forward(self, inputs):
+            value = inputs[:, :1] - 0.5
+            for _ in range(12):
+                value = (0.1 - 40 * value.relu()).relu() - 0.0976
+            passed = inputs[:, 1:]
+            cancelled = 2 * ((passed + 1).relu() - (passed + 2).relu() + 1)
+            return torch.cat([0.2 + value + cancelled, 0 * value], 1)
+
+    model, point, threat = Folding(), torch.tensor([[0.5, 0.5]]), mg.Threat("linf", 0.1)
+    assert estimated(model, point, threat.at(0.05)) > 200
+    steps = [IntervalStage(), Stage(CROWN(operations=1e9))]
+    found = prove(model, as_split((point, [0])), threat, steps)
+    assert found.vacuous and found.method == ("linear",)
+
+
+@pytest.mark.parametrize(
+    ("later", "pays"),
+    [([3.1] * 3, False), ([2.9] * 3, True), ([2.1] * 7, False), ([1.9] * 7, True)],
+)
+def test_a_lone_first_proof_does_not_keep_a_stage_going(later, pays):
+    assert _pays(torch.tensor([0.0, *later]), 4, ROUND) == pays

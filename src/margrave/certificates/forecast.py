@@ -1,7 +1,7 @@
 """A cheap estimate of what linear bounds would take from a margin. Nothing here proves.
 
 Linear bounds need a backward pass for each neuron, which takes seconds on a deep network. The
-estimate sends a few dozen random changes forward instead (Wong et al., arXiv 1805.12514). For
+estimate sends a few random changes forward instead (Wong et al., arXiv 1805.12514). For
 Cauchy noise c, the median of ``|row · c|`` is the row's l1 norm, and for Gaussian noise the root
 mean square is its l2 norm. Those norms are the ranges of a neuron over a box and over a ball.
 """
@@ -60,7 +60,8 @@ def _start(domain: Domain, generator: Generator) -> Sketch:
     if not isinstance(domain.ball, L2Ball):
         return Sketch(domain.anchor + domain.low + half, _cauchy(half, generator))
     noise = half.new_empty(DRAWS, half.shape[1]).normal_(generator=generator)
-    ball = domain.ball.radius * noise * (half > 0)
+    # No entry's room exceeds the radius, and a feature's limits can make it far smaller.
+    ball = noise * domain.high.maximum(-domain.low)
     return Sketch(domain.anchor, torch.cat([torch.zeros_like(ball), ball]))
 
 
@@ -72,7 +73,7 @@ def _image(op: Operator, given: list[Sketch], generator: Generator) -> Sketch:
         return Sketch(centre, op(*(each.changes for each in given)))
     if isinstance(op, Kink):
         return _between_lines(op, given[0], generator)
-    # Other operators count as their tangents, which can only make the estimate more hopeful.
+    # Other operators count as their tangents, without the gap that a bound would pay for.
     (first,) = given
     step = 1e-6 / (1 + first.changes.abs().amax(1, keepdim=True))
     return Sketch(centre, (op(first.centre + step * first.changes) - centre) / step)

@@ -32,6 +32,7 @@ class IntervalStage:
         first = torch.zeros(len(rows), dtype=torch.bool)
         first[:PILOT] = first[PILOT :: max(1, len(rows) // PILOT)] = True
         promising = self._verify(schedule, rows[first], pilot=True)
+        schedule.intervals_came_near = promising
         if promising or schedule.certificate.effort == "complete":
             self._verify(schedule, rows[~first], pilot=False)
 

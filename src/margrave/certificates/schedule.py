@@ -31,8 +31,8 @@ from margrave.proofs.verifier import Query, Verdicts, Verifier
 from margrave.threats.threat import Effort, check_effort
 
 # A stage tries the PILOT most promising examples first. Its rounds double up to ROUND, or go there
-# at once after one that proved half. It ends when each of its last n bounds, three quarters of all,
-# takes more than 1 + DOUBT / n times the margin, or when the latest FEWEST or more held no
+# at once after one that proved half. It ends when each of its n bounds, or of the n after the first
+# quarter, takes more than 1 + DOUBT / n times the margin, or when the latest FEWEST or more held no
 # NEAR_MISS that a tighter verifier might take up.
 PILOT, FEWEST, ROUND, DOUBT, NEAR_MISS = 4, 16, 128, 6.0, 1.8
 # The forecast is far looser than our bounds. So it is made at half the radius, and rules them out
@@ -154,6 +154,7 @@ class Schedule:
         self.method, self.warnings = list(certificate.method), list(certificate.warnings)
         # The most that an example's best bound so far takes from a margin, in such margins.
         self.losses = torch.full_like(certificate.radii, math.inf)
+        self.intervals_came_near = False
         # Inputs at which a verifier saw the wrong answer. They are candidates, not yet breaks.
         self.counterexamples: dict[int, Tensor] = {}
         # The ball and the search's parameters are each as large as the input.
@@ -201,7 +202,8 @@ class Schedule:
     def rules_out(self, verifier: Verifier, rows: Tensor) -> bool:
         """Tell, with a warning, whether a forecast finds the first ``rows`` far beyond proof."""
         untouched = self.certificate.effort != "complete" and set(self.method) == {UNPROVED}
-        if not untouched or not len(rows):
+        # The forecast ignores intervals, which are far tighter on a network trained for them.
+        if not untouched or self.intervals_came_near or not len(rows):
             return False
         for row in rows[:PILOT].split(1):
             domain = Domain.around(self.inputs(row), self.threat.at(self.threat.radius / 2))
