@@ -103,3 +103,13 @@ def test_a_description_by_the_first_release_reads_and_compares_as_todays(data):
     assert checked_recipe(before).optimizer.name == "adam"
     old["optimizer"]["lr"] = 0.5
     assert comparable(old, now)[0] != after
+
+
+def test_a_run_from_before_a_terms_later_keys_resumes_at_their_defaults():
+    def described(**keys):
+        return {"objective": {"terms": {"robust": {"name": "mtl_ibp", "alpha": 0.5, **keys}}}}
+
+    before, now = comparable(described(), described(bounded_share=1.0, statistics="clean"))
+    assert before == now
+    before, now = comparable(described(), described(bounded_share=0.5, statistics="clean"))
+    assert before != now

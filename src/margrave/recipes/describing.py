@@ -43,6 +43,8 @@ _OPTIMIZER_NAMES = {
 _FIXED = {"betas": [0.9, 0.999], "eps": 1e-8, "momentum_decay": 4e-3}
 # These choose among implementations of one update.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+# A run that was described before a term had these keys trained with these values.
+_LATER_KEYS = {"mtl_ibp": {"bounded_share": 1.0, "statistics": "clean"}}
 
 
 def describe(
@@ -83,9 +85,11 @@ def migrated(values: Mapping[str, Any]) -> Tables:
 
 def comparable(stored: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[Tables, Tables]:
     """Return a run's stored recipe and today's, without what the stored one could not hold."""
-    pair = migrated(stored), copy.deepcopy(dict(now))
+    pair = copy.deepcopy((migrated(stored), dict(now)))
     for tables in pair:
         tables.pop(PYTHON_ONLY, None)
+        for label, term in tables.get("objective", {}).get("terms", {}).items():
+            term.update(_LATER_KEYS.get(term.get("name", label), {}) | term)
     if _is_old(stored):
         pair[1]["threat"].pop("box", None)
         pair[1]["optimizer"].pop("lookahead", None)
