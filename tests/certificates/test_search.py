@@ -21,7 +21,10 @@ from margrave.proofs.interval import IntervalBounds
 @pytest.mark.parametrize(
     ("norm", "boxed"), [("l2", True), ("l2", False), ("linf", True), ("l1", True), ("l0", True)]
 )
-def test_on_a_linear_model_every_radius_is_within_3_percent_below_the_truth(norm, boxed):
+def test_on_a_linear_model_every_radius_is_within_3_percent_below_the_truth(
+    monkeypatch, norm, boxed
+):
+    monkeypatch.setattr("margrave.certificates.search.FREE_ENTRIES", 0)  # Some follow the pilot.
     model, (inputs, answers) = linear_case((3, 4, 4), 5, 20, push=0.4 * (norm == "l0"))
     labels = answers.clone()
     labels[0] = (labels[0] + 1) % 5  # A radius is that of the model's own answer.
