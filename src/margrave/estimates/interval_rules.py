@@ -15,7 +15,7 @@ from margrave.graph.operators import Softmax
 from margrave.graph.signals import Refusal
 from margrave.graph.table import OPERATORS, registering
 
-# The mean and variance of the clean batch, at each BatchNorm call that is learning.
+# The mean and variance of the measured batch, at each BatchNorm call that is learning.
 Statistics = Mapping[Call, tuple[Tensor, Tensor]]
 
 _TAKE_CONSTANTS_PER_EXAMPLE = ("add", "multiply", "divide", "concatenation", "maximum")

@@ -106,7 +106,7 @@ class IntervalNetwork:
         return logits, {call: moments for pair in pairs for call, moments in pair}
 
     def logits(self, inputs: Tensor, statistics: Statistics) -> Tensor:
-        """Evaluate other inputs with the clean batch's statistics, and leave the running ones."""
+        """Evaluate other inputs with a measured pass's statistics, and leave the running ones."""
         now, values = Pass(statistics), {self._input: inputs}
         for call, operands in self._operands.items():
             values[call] = now.value(call, *(values[each] for each in operands))

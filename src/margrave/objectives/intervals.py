@@ -92,7 +92,7 @@ class MTLIBP(IBP):
         else:
             measured, statistics = network.measured_pass(attacked.adversarial_inputs)
             logits = measured
-        # Batches are shuffled, so their first examples are a fair sample.
+        # Batches are shuffled, so their first examples are a fair sample. Generated ones come last.
         sample = step.inputs[: math.ceil(self.bounded_share * len(step.inputs))]
         bounded, intervals = _interval_loss(step, box_around(sample, step.threat), statistics)
         loss = F.cross_entropy(precise(logits), step.labels).lerp(bounded, self.alpha)

@@ -204,7 +204,7 @@ def _rows(layer: LinearMap) -> tuple[Tensor, Tensor]:
 
 
 def _matrix(places: Tensor, coefficients: Tensor, size: int) -> LinearMap:
-    """``places`` are the inputs of each output. They differ, but for ``size``, which is none."""
+    """Each row of ``places`` lists an output's inputs, each once. ``size`` stands for none."""
     (outputs, fan_in), coefficients = places.shape, coefficients.double()
     if fan_in >= DENSE_FROM * size:
         matrix = torch.zeros(outputs, size + 1, dtype=torch.float64)
