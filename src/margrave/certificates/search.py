@@ -68,7 +68,9 @@ class RadiusSearch:
         if not len(order := order[((starts > 0) & starts.isfinite())[order]]):
             return
         entries = sum(node.size for node in schedule.prover.graph.nodes)
-        count = max(PILOT, min(FREE_ENTRIES // entries, schedule.batch_size))
+        # The costly verifiers of the complete effort work on one example after another.
+        free = 0 if schedule.certificate.effort == "complete" else FREE_ENTRIES // entries
+        count = max(PILOT, min(free, schedule.batch_size))
         pilot = order[((torch.arange(count) + 0.5) * len(order) / count).long().unique()]
         stages, rest = _stages(schedule), order[~torch.isin(order, pilot)]
         with torch.no_grad(), progress("Searching for radii", len(order)) as advance:
