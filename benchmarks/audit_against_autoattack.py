@@ -31,16 +31,16 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("mnist_cnn_adv", "linf", "0.28", 5000, 100),
-    Case("mnist_cnn_adv", "l2", "1.8", 5100, 100),
-    Case("mnist_cnn_kw", "linf", "0.14", 5200, 100),
-    Case("mnist_cnn_standard", "linf", "0.12", 5300, 100),
-    Case("mnist_cnn_standard", "l2", "1.5", 5400, 100),
-    Case("bronet", "l2", "1.8", 5500, 100),
-    Case("cifar10_cnn_kw_l2", "l2", "0.75", 5000, 100),
-    Case("cifar10_resnet2b_adv", "linf", "4/255", 5100, 60),
-    Case("cifar10_resnet2b_adv", "l2", "0.4", 5200, 60),
-    Case("cifar10_resnet20", "linf", "1/255", 5300, 20),
+    Case("mnist_cnn_adv", "linf", "0.26", 7000, 100),
+    Case("mnist_cnn_adv", "l2", "2", 7100, 100),
+    Case("mnist_cnn_kw", "linf", "0.13", 7200, 100),
+    Case("mnist_cnn_standard", "linf", "0.15", 7300, 100),
+    Case("mnist_cnn_standard", "l2", "1.2", 7400, 100),
+    Case("bronet", "l2", "1.7", 7500, 100),
+    Case("cifar10_cnn_kw_l2", "l2", "0.6", 7000, 100),
+    Case("cifar10_resnet2b_adv", "linf", "5/255", 7100, 60),
+    Case("cifar10_resnet2b_adv", "l2", "0.3", 7200, 60),
+    Case("cifar10_resnet20", "linf", "0.75/255", 7300, 20),
 ]
 
 
