@@ -2,6 +2,7 @@
 
 from margrave.optim.condlr import CondLR
 from margrave.optim.manifold import ManifoldAdam
+from margrave.optim.muon import Muon
 from margrave.optim.power import PowerAdam
 
-__all__ = ["CondLR", "ManifoldAdam", "PowerAdam"]
+__all__ = ["CondLR", "ManifoldAdam", "Muon", "PowerAdam"]

@@ -137,7 +137,7 @@ def _named_optimizer(table: Tables) -> Tables | None:
     if (name := names.get(kind)) is None:
         return None
     decoupled = options.pop("decoupled_weight_decay", kind == "AdamW")
-    if options.get("weight_decay") and decoupled != (name == "adam"):
+    if options.get("weight_decay") and decoupled != (name in ("adam", "muon")):
         return None
     keys = keys_of(OPTIMIZERS[name])
     if any(value != _FIXED.get(key, 0) for key, value in options.items() if key not in keys):
