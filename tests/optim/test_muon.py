@@ -73,6 +73,17 @@ def test_a_zero_gradient_and_a_frozen_weight_move_nothing():
     assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_matrix_can_keep_its_norm_and_one_of_zeros_still_learns():
+    model, empty = network(), network()
+    before = model[0].weight.detach().clone()
+    nn.init.zeros_(empty[0].weight)
+    for each in (model, empty):
+        descend(each, [Muon(each, lr=0.05, keep_norm=True)], 5)
+    assert_close(model[0].weight.norm(), before.norm())
+    assert (model[0].weight - before).norm() > 0.1 * before.norm()
+    assert empty[0].weight.isfinite().all() and empty[0].weight.any()
+
+
 def test_a_loaded_state_goes_on_to_the_same_bits():
     whole = network()
     parts = deepcopy(whole)
@@ -90,7 +101,7 @@ def test_a_run_from_python_is_described_as_a_recipe_that_can_be_trained_from():
     options = {"lr": 0.02, "momentum": 0.9, "betas": [0.8, 0.9], "eps": 1e-6, "weight_decay": 0.1}
     tables = describe(model, data, threat, Objective([Fit()]), Muon(model, **options))
     assert PYTHON_ONLY not in tables
-    assert tables["optimizer"] == {"name": "muon", **options}
+    assert tables["optimizer"] == {"name": "muon", "keep_norm": False, **options}
 
 
 def test_parameters_in_place_of_the_model_are_refused():

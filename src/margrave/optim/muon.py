@@ -31,6 +31,9 @@ class Muon(torch.optim.AdamW):
     mostly moves the few strongest directions, while a network with a Lipschitz bound needs all.
     ``betas`` and ``eps`` are Adam's.
 
+    With ``keep_norm``, each of those matrices keeps its Frobenius norm. That suits a loss that
+    ignores a layer's scale, as CRM does: there a layer may shrink until the steps drown it.
+
     Unlike ``torch.optim.Muon``, it takes a whole model, kernels and biases included, and it
     uses bfloat16 only on a device that has it.
     """
@@ -44,11 +47,13 @@ class Muon(torch.optim.AdamW):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: PositiveFloat = 1e-8,
         weight_decay: NonNegativeFloat = 0.0,
+        keep_norm: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError("Muon takes the model itself, not its parameters.")
         super().__init__(model.parameters(), lr, betas, eps, weight_decay, fused=True)
-        self.defaults["momentum"] = self.param_groups[0]["momentum"] = momentum
+        for options in (self.defaults, *self.param_groups):
+            options.update(momentum=momentum, keep_norm=keep_norm)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -76,9 +81,13 @@ class Muon(torch.optim.AdamW):
         state["mean"].lerp_(gradient, 1 - group["momentum"])
         direction = polar_factor(gradient.lerp(state["mean"], group["momentum"]).flatten(1))
         rate = group["lr"] * ADAM_SIZE * math.sqrt(max(direction.shape))
+        before = weight.norm() if group["keep_norm"] else None
         if group["weight_decay"]:
             weight.mul_(1 - group["lr"] * group["weight_decay"])
         weight.add_(direction.reshape(weight.shape), alpha=-rate)
+        if before is not None:
+            # A matrix that starts at 0 has no size to keep until it has moved.
+            weight.mul_((before / weight.norm()).where(before > 0, 1.0))
 
 
 def _takes_muon(weight: Tensor) -> bool:
