@@ -150,7 +150,11 @@ def _source(row):
 def table_text(name):
     stored, sources = read(name), {}
     for row in stored["rows"]:
-        sources.setdefault(_source(row), []).append(_row_name(row, stored))
+        # The first cell is name enough where all the rows that begin with it have one source.
+        first = row["cells"][0]
+        alike = {_source(each) for each in stored["rows"] if each["cells"][0] == first}
+        label = first if len(alike) == 1 else _row_name(row, stored)
+        sources.setdefault(_source(row), {})[label] = None
     lines = [_line(stored["columns"]), "|---" * len(stored["columns"]) + "|"]
     lines += [*(_line(row["cells"]) for row in stored["rows"]), ""]
     if len(sources) == 1:
