@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from margrave.core.errors import InputError
 from margrave.data.augmentation import DRAWS, Augmentation
 
 
@@ -22,6 +23,24 @@ def test_the_largest_turn_and_shift_move_whole_pixels():
     shifted = Augmentation(shift=0.25).change(images, middle.index_fill(1, torch.tensor(5), 1))
     assert_close(turned, images.rot90(1, (2, 3)))
     assert_close(shifted, F.pad(images, (-1, 1)))
+
+
+def test_reflection_fills_what_a_crop_or_a_shift_uncovers():
+    images = torch.tensor([1.0, 2, 3, 4]).expand(1, 1, 4, 4)
+    middle = torch.full((1, DRAWS), 0.5)
+    cropped = Augmentation(crop=2, padding="reflect").change(images, torch.zeros(1, DRAWS))
+    shifted = Augmentation(shift=0.5, padding="reflect").change(
+        images, middle.index_fill(1, torch.tensor(5), 1)
+    )
+    assert_close(cropped, torch.tensor([3.0, 2, 1, 2]).expand_as(images))
+    assert_close(shifted, torch.tensor([3.0, 4, 4, 3]).expand_as(images))
+
+
+def test_a_crop_that_cannot_be_reflected_is_refused():
+    Augmentation(crop=4).check((1, 4, 9))
+    Augmentation(crop=3, padding="reflect").check((1, 4, 9))
+    with pytest.raises(InputError, match=r"augment.crop=4 is more than an image"):
+        Augmentation(crop=4, padding="reflect").check((1, 4, 9))
 
 
 @pytest.mark.parametrize("kind", ["mixup", "cutmix"])

@@ -1,6 +1,7 @@
 """Random changes to training images, a batch at a time with a separate draw for each image."""
 
 import math
+from typing import Literal
 
 import numpy as np
 import torch
@@ -24,13 +25,16 @@ class Augmentation(Strict):
     flip: bool = False
     """Mirror half of the images."""
     crop: NonNegativeInt = 0
-    """Pad each side with this many zeros, and crop at random."""
+    """Pad each side with this many pixels, and crop at random."""
     rotate: NonNegativeFloat = 0.0
     """Rotate by at most this many degrees."""
     shift: Share = 0.0
     """Shift by at most this share of a side."""
     zoom: NonNegativeFloat = 0.0
     """Magnify by at most 1 plus this."""
+    padding: Literal["zeros", "reflect"] = "zeros"
+    """What fills the border that a crop, rotation or shift uncovers: black, or the image's own
+    reflection. Black is a large change in l2, which a Lipschitz network must learn to ignore."""
     rand_augment: Share = 0.0
     """The share of images that get RandAugment. It needs the ``augment`` extra."""
     noise: NonNegativeFloat = 0.0
@@ -47,6 +51,11 @@ class Augmentation(Strict):
         for key in ("flip", "crop", "rotate", "shift", "zoom", "rand_augment", "cutmix"):
             if getattr(self, key) and len(input_shape) != 3:
                 raise InputError(f"augment.{key} needs images, not inputs of shape {input_shape}.")
+        if self.crop and self.padding == "reflect" and self.crop >= min(input_shape[1:]):
+            raise InputError(
+                f"augment.crop={self.crop} is more than an image of shape {input_shape} can "
+                'reflect. Use a smaller one, or augment.padding="zeros".'
+            )
         if self.rand_augment:
             require("kornia", "augment")
 
@@ -64,7 +73,8 @@ class Augmentation(Strict):
 
     def _cropped(self, images: Tensor, down: Tensor, right: Tensor) -> Tensor:
         height, width = images.shape[2:]
-        windows = F.pad(images, [self.crop] * 4).unfold(2, height, 1).unfold(3, width, 1)
+        mode = "reflect" if self.padding == "reflect" else "constant"
+        windows = F.pad(images, [self.crop] * 4, mode).unfold(2, height, 1).unfold(3, width, 1)
         top, left = ((draw * (2 * self.crop + 1)).long() for draw in (down, right))
         return windows[torch.arange(len(images), device=images.device), :, top, left]
 
@@ -76,7 +86,8 @@ class Augmentation(Strict):
         x, y = ((2 * draw - 1) * (2 * self.shift + 1 - view) for draw in (x, y))
         maps = torch.stack([cos, -sin * aspect, x, sin / aspect, cos, y], 1).view(-1, 2, 3)
         grid = F.affine_grid(maps.to(images.dtype), list(images.shape), align_corners=False)
-        return F.grid_sample(images, grid, align_corners=False)
+        mode = "reflection" if self.padding == "reflect" else "zeros"
+        return F.grid_sample(images, grid, padding_mode=mode, align_corners=False)
 
     def mix(
         self, inputs: Tensor, labels: Tensor, classes: int, generator: Generator
