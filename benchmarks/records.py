@@ -93,9 +93,17 @@ def trained(name):
     return run, None if at == commit() else f"Trained at commit {at}."
 
 
-def minutes(run):
+def minutes(run, clock="cpu_seconds"):
     epochs = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return f"{sum(epoch['cpu_seconds'] for epoch in epochs) / 60:.1f}"
+    return f"{sum(epoch[clock] for epoch in epochs) / 60:.1f}"
+
+
+def threads_note(run):
+    """A run that is reused may have trained on more threads than its row was measured on."""
+    threads = json.loads((run / "environment.json").read_text())["threads"]
+    if threads == 1:
+        return None
+    return f"It trained on {threads} threads, in {minutes(run, 'seconds')} minutes of wall time."
 
 
 def threat(result):
@@ -154,7 +162,7 @@ def measure(name, options):
             "Their ceiling": share(audit, "attacked", "up"),
         }
     cells["Training, CPU minutes"] = minutes(run)
-    note = " ".join(filter(None, [note, os.getenv("MARGRAVE_NOTE")]))
+    note = " ".join(filter(None, [note, threads_note(run), os.getenv("MARGRAVE_NOTE")]))
     Table(table, *cells).add(*cells.values(), note=note)
 
 
