@@ -32,9 +32,9 @@ class Augmentation(Strict):
     """Shift by at most this share of a side."""
     zoom: NonNegativeFloat = 0.0
     """Magnify by at most 1 plus this."""
-    padding: Literal["zeros", "reflect"] = "zeros"
-    """What fills the border that a crop, rotation or shift uncovers: black, or the image's own
-    reflection. Black is a large change in l2, which a Lipschitz network must learn to ignore."""
+    padding: Literal["zeros", "reflect"] | None = None
+    """What fills the border that a crop, rotation or shift uncovers. By default it is black, a
+    large change in l2 that a Lipschitz network must learn to ignore. ``reflect`` spares it that."""
     rand_augment: Share = 0.0
     """The share of images that get RandAugment. It needs the ``augment`` extra."""
     noise: NonNegativeFloat = 0.0

@@ -91,7 +91,7 @@ def train(
         trainer = Trainer(model, data, threat, objective, optimizer, checked, augmentation, None)
         recipe: dict[str, Any] = {"version": schema.VERSION}
         recipe |= describe(model, data, threat, objective, optimizer)
-        recipe["data"]["augment"] = augmentation.model_dump()
+        recipe["data"]["augment"] = toml_values(augmentation.model_dump())
         recipe["train"] = toml_values(checked.model_dump())
         parts, earlier = _keyed(data), lineage.inherited(records, data)
         seen = lineage.seen_in_training(parts, checked.limit, earlier, data)
