@@ -22,8 +22,8 @@ def test_units_name_the_source_of_the_scale(scale, source, name):
 @pytest.mark.parametrize(
     ("box", "name"),
     [
-        (None, "no box: inputs may take any value"),
-        ((-math.inf, math.inf), "no box: inputs may take any value"),
+        (None, "no box limits the inputs"),
+        ((-math.inf, math.inf), "no box limits the inputs"),
         ((0, 255), "inputs stay in [0, 255]"),
         ((0, math.inf), "inputs stay in [0, inf]"),
         (([0, -1], [1, 2.5]), "each feature stays in its own range, within [-1, 2.5]"),

@@ -41,6 +41,15 @@ def test_the_chosen_recipe_learns_an_easy_problem(tmp_path, shape, spread, units
         assert mg.certify(model, data.test, threat, effort="quick").certified_accuracy == 1
 
 
+@pytest.mark.parametrize(
+    ("columns", "said"),
+    [("01", "in each column's own unit."), ("0", "own unit, or else training-set standard")],
+)
+def test_the_announced_radius_names_the_units_that_the_user_gave(tmp_path, columns, said):
+    units = {f"threat.scale.{column}": 300 for column in columns}
+    assert said in choose_recipe(two_clouds(tmp_path, (2,), spread=1000), units)[1]
+
+
 def test_data_with_nothing_to_learn_are_refused(tmp_path):
     with pytest.raises(InputError, match="two or more classes"):
         choose_recipe(two_clouds(tmp_path, (4,), spread=1, test=1))

@@ -42,9 +42,10 @@ def export(
     changes = read_request(None, norm=norm, radius=radius).threat
     subject, _ = read_subject(model, "cpu")
     if smooth != "off" and (smooth or subject.sigma):
+        vote = f"margrave predict --smooth {smooth}" if smooth else "margrave predict"
         raise InputError(
             "A smoothed guarantee is for the vote over noisy copies, and an exported file makes "
-            "one pass. Vote with margrave predict --smooth, or export the bare model, which has "
+            f"one pass. Vote with {vote}, or export the bare model, which has "
             "no smoothed guarantee, with --smooth off."
         )
     examples = subject.data(data, {}) if data else None

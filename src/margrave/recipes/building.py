@@ -20,7 +20,7 @@ from margrave.recipes.reading import terms_of
 from margrave.recipes.rules import with_rules
 from margrave.recipes.schema import AuditTable, Recipe
 from margrave.recipes.smoothing import smoothing_for
-from margrave.threats.threat import Threat
+from margrave.threats.threat import Threat, units_of
 
 Loader = Callable[[str], nn.Module]
 
@@ -30,11 +30,20 @@ def build_data(recipe: Recipe) -> Data:
 
 
 def build_threat(recipe: Recipe, data: Data) -> Threat:
-    threat = Threat(recipe.threat.norm, recipe.threat.radius, box=data.box, scale=data.scale)
-    threat = with_rules(threat, recipe.threat, data.input_shape, data.columns)
-    threat = with_box(threat, recipe.threat.box, data)
+    threat = with_box(_threat_with_rules(recipe, data), recipe.threat.box, data)
     threat.check_shape(data.input_shape)
     return threat
+
+
+def threat_words(recipe: Recipe, data: Data) -> str:
+    """Name the recipe's threat: "the l2 radius 0.5 in raw input units"."""
+    threat = _threat_with_rules(recipe, data)
+    return f"the {threat.norm} radius {threat.radius:.4g} in {units_of(threat, 'training')}"
+
+
+def _threat_with_rules(recipe: Recipe, data: Data) -> Threat:
+    threat = Threat(recipe.threat.norm, recipe.threat.radius, box=data.box, scale=data.scale)
+    return with_rules(threat, recipe.threat, data.input_shape, data.columns)
 
 
 def build_model(

@@ -9,6 +9,7 @@ from margrave.core.errors import InputError
 from margrave.core.progress import note
 from margrave.data.loading import are_signals, moments, recipe_options
 from margrave.data.split import Data
+from margrave.recipes.building import threat_words
 from margrave.recipes.choosing_intervals import LENGTH, for_intervals, wants_intervals
 from margrave.recipes.overrides import UNSET, covers, flattened, overridden
 from margrave.recipes.reading import checked_recipe, foreign_options, terms_of
@@ -17,7 +18,6 @@ from margrave.recipes.smoothing import chosen_sigma
 from margrave.threats.kind import KINDS, Kind, Provable
 from margrave.threats.l2 import L2
 from margrave.threats.linf import Linf
-from margrave.threats.threat import unit_name
 
 SURVEYED_EXAMPLES = 5000
 # With fewer validation examples, picking the best epoch picks mostly noise.
@@ -144,9 +144,8 @@ def _sentence(recipe: Recipe, data: Data, is_image: bool) -> str:
     count = min(recipe.train.limit or len(data.train), len(data.train))
     return (
         f"Picked for {count:,} training {inputs} in {len(data.classes):,} classes: {network}, "
-        f"{loss}, {recipe.optimizer.name}, {epochs} epoch{'s' * (epochs > 1)}, and the "
-        f"{threat.norm} radius {threat.radius:.4g} in {unit_name(data.scale, norm=threat.norm)}."
-        f"{_on_balance(data) if recipe.train.balance else ''}"
+        f"{loss}, {recipe.optimizer.name}, {epochs} epoch{'s' * (epochs > 1)}, and "
+        f"{threat_words(recipe, data)}.{_on_balance(data) if recipe.train.balance else ''}"
     )
 
 

@@ -14,14 +14,13 @@ from margrave.data.split import Data
 from margrave.layers.attention import survey
 from margrave.layers.base import Constrained
 from margrave.models.tuning.sources import can_denoise
-from margrave.recipes.building import build_threat
+from margrave.recipes.building import build_threat, threat_words
 from margrave.recipes.choosing import MOST_EPOCHS, Tables
 from margrave.recipes.overrides import UNSET, flattened, overridden
 from margrave.recipes.reading import checked_recipe, terms_of
 from margrave.recipes.schema import Recipe
 from margrave.recipes.smoothing import chosen_sigma
 from margrave.smoothing.noise import auto_sigma
-from margrave.threats.threat import unit_name
 
 # The operations of all of a training's forward passes. They stand in for minutes, which would
 # not repeat.
@@ -146,7 +145,7 @@ def _sentence(
     device: torch.device,
     is_lipschitz: bool,
 ) -> str:
-    train, threat, optimizer = recipe.train, recipe.threat, recipe.optimizer
+    train, optimizer = recipe.train, recipe.optimizer
     terms = " + ".join(name for _, name, _ in terms_of(recipe))
     loss = "its default loss" if is_lipschitz else "adversarial training"
     loss = "the consistency loss" if chosen_sigma(recipe.smoothing, None) else loss
@@ -160,6 +159,6 @@ def _sentence(
         f"Picked for fine-tuning on {count:,} examples in {len(data.classes):,} classes, on "
         f"{device}: the working size {'×'.join(map(str, takes))}, {extras}"
         f"{f'the {terms} loss' if terms else loss}, {optimizer.name}{rate}, "
-        f"{train.epochs} epoch{'s' * (train.epochs > 1)} in batches of {train.batch_size}, and the "
-        f"{threat.norm} radius {threat.radius:.4g} in {unit_name(data.scale, norm=threat.norm)}."
+        f"{train.epochs} epoch{'s' * (train.epochs > 1)} in batches of {train.batch_size}, and "
+        f"{threat_words(recipe, data)}."
     )

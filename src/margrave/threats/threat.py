@@ -74,10 +74,10 @@ def norm_symbol(norm: str) -> str:
 
 
 def box_name(box: Any) -> str:
-    """Say where attacked inputs must stay: "inputs stay in [0, 1]", or that nothing limits them."""
+    """Say where attacked inputs must stay: "inputs stay in [0, 1]", or that no box limits them."""
     low, high = (exact(end) for end in plain(box or (-math.inf, math.inf), "box="))
     if low.isinf().all() and high.isinf().all():
-        return "no box: inputs may take any value"
+        return "no box limits the inputs"
     span = f"[{low.min():.6g}, {high.max():.6g}]"
     if low.min() == low.max() and high.min() == high.max():
         return f"inputs stay in {span}"
