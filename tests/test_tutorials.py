@@ -55,7 +55,7 @@ def test_table(follow):
         "range(3000)": "range(600)",
         "--out runs/claims \\": "--out runs/claims --set train.epochs=12 --effort quick \\",
         "--require-each 0.7": "--effort quick --require-each 0.01",
-        "--require-each 0.85": "--effort quick --require-each 0.85",
+        "--require-each 0.8": "--effort quick --require-each 0.8",
     }
     outputs, _ = follow("table.md", smaller)
     assert "frozen: age" in results("claims")["rules"]
