@@ -133,18 +133,14 @@ def _row_name(row, stored):
 
 
 def _source(row):
-    """Say how a row was measured. ``or_before`` marks one whose exact commit is not known."""
+    """Say how a row was measured."""
     threads = "1 thread" if row["threads"] == 1 else f"{row['threads']} threads"
     changed = " with uncommitted changes" * row["commit"].endswith("+")
     where = (
         f"commit {row['commit'].rstrip('+')}{changed} ({row['date']}), on {threads} of "
         f"{row['hardware']} with PyTorch {row['torch']}"
     )
-    if row.get("or_before"):
-        text = f"at or before {where}. `{row['command']}` renews it."
-    else:
-        text = f"by `{row['command']}`, at {where}."
-    return f"{text} {row.get('note', '')}".rstrip()
+    return f"by `{row['command']}`, at {where}. {row.get('note', '')}".rstrip()
 
 
 def table_text(name):
